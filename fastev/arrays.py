@@ -1,0 +1,200 @@
+"""Any array-like as a host array or a device tensor. Knows dtypes and layouts.
+
+torch is recognised only if the user has imported it.
+"""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
+
+
+class HostValues(NamedTuple):
+    """Real numbers in host memory, in no particular order.
+
+    With a `table`, `data` holds 8- or 16-bit patterns and `table[pattern]` is the value, as a
+    float32. That is how bfloat16 and float8, which numpy lacks, are read without a conversion.
+    """
+
+    data: Array
+    table: Array | None = None
+    implicit_zeros: int = 0
+
+
+def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
+    tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
+    return tensor_type is not None and isinstance(value, tensor_type)
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def describe(value: object) -> str:
+    """What arrived, for an error message."""
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"{type(value).__name__} of {value.dtype} with shape {tuple(value.shape)}"
+    text = repr(value)
+    return f"{type(value).__name__} {text if len(text) <= 60 else text[:57] + '...'}"
+
+
+def plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's data without autograd, lazy negation, quantisation or a DTensor wrapper."""
+    if tensor.is_meta:
+        raise ValueError("a meta tensor has no values; move the model to a real device first")
+    tensor = tensor.detach()
+    if is_dtensor(tensor):
+        tensor = tensor.to_local()  # type: ignore[attr-defined]
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if tensor.is_mkldnn:
+        return tensor.to_dense()
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """A strided tensor of the real values that `tensor` stores, and how many zeros it implies."""
+    import torch
+
+    tensor = plain_tensor(tensor)
+    if tensor.is_complex():
+        raise TypeError(f"expected real numbers, got {describe(tensor)}; try .abs() or .real")
+    if tensor.is_nested:
+        return torch.cat([part.reshape(-1) for part in tensor.unbind()]), 0
+    if tensor.layout is torch.strided:
+        return tensor, 0
+    stored = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    return stored, tensor.numel() - stored.numel()
+
+
+def host_values(values: object) -> HostValues:
+    """`values` as a bag of real numbers, sharing its memory wherever that is on the host."""
+    if is_tensor(values):
+        tensor, zeros = stored_values(values)
+        return _tensor_values(tensor.cpu(), zeros)
+    if type(values) is not np.ndarray:
+        if hasattr(values, "tocoo"):  # scipy.sparse
+            matrix = values.tocoo(copy=True)
+            matrix.sum_duplicates()
+            zeros = int(np.prod(matrix.shape, dtype=object)) - matrix.data.size
+            return host_values(matrix.data)._replace(implicit_zeros=zeros)
+        if isinstance(values, np.ndarray) and hasattr(values, "compressed"):  # numpy.ma
+            values = values.compressed()
+    data = _real(_as_array(values), values)
+    if data.itemsize > 2:
+        return HostValues(data)
+    return HostValues(data.view(f"u{data.itemsize}"), _numpy_table(data.dtype))
+
+
+def to_numpy(values: object) -> Array:
+    """`values` as a dense array of one of numpy's own dtypes, which may share its memory.
+
+    Floats that numpy lacks become float32, which holds them exactly.
+    """
+    data = _as_array(values)
+    return data.astype(np.float32) if _is_extension(data.dtype) else data
+
+
+def to_reals(values: object) -> Array:
+    """As `to_numpy`, for what must be real numbers."""
+    return _real(to_numpy(values), values)
+
+
+def to_float(value: Any) -> float:
+    """The one real number in `value`."""
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, str):  # torch's writer takes f"{loss:.4f}".
+        try:
+            return float(value)
+        except ValueError:
+            raise ValueError(f"expected a number, got {describe(value)}; try add_text") from None
+    if is_tensor(value) and value.numel() == 1 and not (value.is_meta or value.is_complex()):
+        return float(value.item())
+    data = to_reals(value)
+    if data.size != 1:
+        raise ValueError(f"expected one number, got {describe(value)}; try its mean")
+    return float(data.item())
+
+
+def _as_array(values: object) -> Array:
+    if is_tensor(values):
+        import torch
+
+        tensor = plain_tensor(values).cpu().to_dense().resolve_conj()
+        if _needs_table(tensor.dtype) and tensor.dtype is not torch.float16:
+            tensor = tensor.float()
+        return tensor.numpy()
+    if isinstance(values, list | tuple) and not set(map(type, values)) <= {float, int}:
+        values = [v if isinstance(v, float | int | str) else to_numpy(v) for v in values]
+    return np.asarray(values)
+
+
+def _real(data: Array, given: object) -> Array:
+    if data.dtype.kind in "fiub" or _is_extension(data.dtype):
+        return data
+    if data.dtype.kind == "O" and all(map(_is_real_number, data.flat)):
+        return np.array([_saturating_float(v) for v in data.flat]).reshape(data.shape)
+    raise TypeError(f"expected real numbers in an array, tensor or list, got {describe(given)}")
+
+
+def _is_real_number(value: object) -> bool:
+    if isinstance(value, numbers.Complex):
+        return isinstance(value, numbers.Real)
+    return isinstance(value, numbers.Number)  # Decimal is neither Complex nor Real.
+
+
+def _saturating_float(value: Any) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return np.inf if value > 0 else -np.inf
+
+
+def _is_extension(dtype: np.dtype[Any]) -> bool:
+    """Whether this is one of the narrow real types that JAX and Keras add to numpy."""
+    return dtype.type.__module__ == "ml_dtypes" and "complex" not in dtype.name
+
+
+def _needs_table(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize <= 2
+
+
+def _tensor_values(tensor: torch.Tensor, zeros: int) -> HostValues:
+    import torch
+
+    if not _needs_table(tensor.dtype):
+        return host_values(tensor.numpy())._replace(implicit_zeros=zeros)
+    size = tensor.dtype.itemsize
+    patterns = tensor.view(torch.int16 if size == 2 else torch.uint8).numpy().view(f"u{size}")
+    return HostValues(patterns, _torch_table(tensor.dtype), zeros)
+
+
+def _patterns(itemsize: int) -> Array:
+    return np.arange(256**itemsize).astype(f"u{itemsize}")
+
+
+@functools.cache
+def _numpy_table(dtype: np.dtype[Any]) -> Array:
+    with np.errstate(invalid="ignore"):
+        return _patterns(dtype.itemsize).view(dtype).astype(np.float32)
+
+
+@functools.cache
+def _torch_table(dtype: torch.dtype) -> Array:
+    import torch
+
+    try:
+        return torch.from_numpy(_patterns(dtype.itemsize)).view(dtype).float().numpy()
+    except RuntimeError:
+        raise TypeError(f"torch cannot convert {dtype} to numbers; unpack it first") from None

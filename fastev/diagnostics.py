@@ -1,0 +1,54 @@
+"""How fastev speaks to its user: warnings, errors with context, and missing extras."""
+
+import contextlib
+import importlib
+import sys
+import warnings
+from types import TracebackType
+from typing import Any
+
+
+def warn(message: str) -> None:
+    """Issue a `UserWarning`, from any thread, without ever raising.
+
+    Python's own de-duplication is bypassed, so the caller decides what is said only once.
+    """
+    text = f"fastev: {message}"
+    try:
+        warnings.warn_explicit(text, UserWarning, "fastev", 0)
+    except Exception:  # `-W error` must end neither a worker nor the training run.
+        with contextlib.suppress(Exception):
+            print(text, file=sys.stderr)
+
+
+class naming:
+    """A block whose `TypeError` or `ValueError` gains the tag that it is about."""
+
+    __slots__ = ("_tag",)
+
+    def __init__(self, tag: object) -> None:
+        self._tag = tag
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if isinstance(error, TypeError | ValueError):
+            named = TypeError if isinstance(error, TypeError) else ValueError
+            raise named(f"cannot log {self._tag!r}: {error}").with_traceback(traceback) from None
+
+
+def require(module: str, extra: str, feature: str) -> Any:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"{feature} needs {module}, which comes with fastev's `{extra}` extra: "
+            f'run `pip install ".[{extra}]"` in your clone of fastev'
+        ) from error

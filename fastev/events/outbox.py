@@ -1,0 +1,245 @@
+"""Encoded events on their way to storage: batching, retries, outages and dropping.
+
+One thread takes a batch from the front of the queue and writes it. A write that fails is repeated,
+with back-off, before anything else is tried; one that hangs is waited for and never issued again.
+Either is an outage until that write ends well. Only in an outage, and only when the queue is past
+its limit, is anything dropped.
+
+`_lock` is shared by the two background threads alone. Callers only read.
+"""
+
+from __future__ import annotations
+
+import collections
+import threading
+import time
+from typing import NamedTuple
+
+from fastev.diagnostics import warn
+from fastev.events.store import Asset, Refused, Store
+from fastev.events.worker import Worker
+
+IDLE_SECONDS = 5.0
+_FIRST_RETRY, _LAST_RETRY = 0.05, 2.0
+_ENTRY_BYTES = 200
+
+
+class Records(NamedTuple):
+    run: str
+    data: bytes
+    events: int = 1
+    scalars: bool = False
+
+
+class Barrier:
+    """Is released once all that was logged before it is stored."""
+
+    def __init__(self, closing: bool) -> None:
+        self.closing = closing
+        self.encoded = False  # Whether all before it has reached the outbox.
+        self.passed = threading.Lock()
+        self.passed.acquire()
+
+
+Entry = Records | Asset | Barrier
+
+
+def _size(entry: Entry) -> int:
+    return 0 if isinstance(entry, Barrier) else len(entry.data) + _ENTRY_BYTES
+
+
+def _events(entry: Entry) -> int:
+    return entry.events if isinstance(entry, Records) else int(isinstance(entry, Asset))
+
+
+class Outbox:
+    def __init__(self, store: Store, where: str, limit: int, timeout: float) -> None:
+        self.store = store
+        self.worker = Worker("store", self._step)
+        self.failures = 0
+        self._where = where
+        self._limit = limit
+        self._timeout = timeout
+        self._batch_limit = max(min(store.batch_bytes, limit // 4), 1)
+        self._lock = threading.Lock()
+        self._queue: collections.deque[Entry] = collections.deque()
+        self._queue_bytes = 0
+        self._barriers = 0
+        self._due = 0.0
+        self._batch: collections.deque[Entry] = collections.deque()
+        self._batch_bytes = 0
+        self._writing_since: float | None = None
+        self._outage: str | None = None
+        self._retry_at = 0.0
+        self._back_off = _FIRST_RETRY
+        self._dropped = 0
+        self._last_used = 0.0
+
+    @property
+    def nbytes(self) -> int:
+        # A huge batch that is stuck cannot be dropped, and must not make us drop all the rest.
+        return self._queue_bytes + min(self._batch_bytes, self._batch_limit)
+
+    @property
+    def empty(self) -> bool:
+        return not (self._queue or self._batch)
+
+    @property
+    def stalled(self) -> bool:
+        since = self._writing_since
+        return since is not None and time.monotonic() - since > self._timeout
+
+    def outage(self) -> str | None:
+        """What is wrong with the storage, if anything."""
+        if self._outage is None and self.stalled:
+            self._begin_outage(f"no answer for {self._timeout:g} s")
+        return self._outage
+
+    def losses(self) -> str:
+        """What has not been written, in words."""
+        waiting = sum(map(_events, self._batch.copy() + self._queue.copy()))
+        dropped = f" and {self._dropped:,} were dropped" if self._dropped else ""
+        return f"{waiting:,} events are not written yet{dropped}"
+
+    def retry_now(self) -> None:
+        self._retry_at = 0.0
+        self.worker.wake()
+
+    def add(self, entries: list[Entry]) -> None:
+        """Queue entries, if any, and keep within the limit during an outage."""
+        failing = self.outage()
+        with self._lock:
+            if not self._queue:
+                self._due = time.monotonic() + self.store.linger
+            self._queue += entries
+            self._queue_bytes += sum(map(_size, entries))
+            barriers = [entry for entry in entries if isinstance(entry, Barrier)]
+            self._barriers += len(barriers)
+            first_drop = not self._dropped
+            if failing and self.nbytes > self._limit:
+                self._drop(self.nbytes - self._limit * 7 // 8)
+        if first_drop and self._dropped:
+            warn(
+                f"the backlog for {self._where} is full: dropping events, the largest first, "
+                "until the storage is back"
+            )
+        for barrier in barriers:
+            barrier.encoded = True
+        if entries:
+            self.worker.wake()
+
+    def _drop(self, excess: int) -> None:
+        def expendability(entry: Entry) -> tuple[bool, int]:
+            return (
+                (True, 0)
+                if isinstance(entry, Records) and entry.scalars
+                else (False, -_size(entry))
+            )
+
+        doomed = set()
+        for entry in sorted(filter(_events, self._queue), key=expendability):
+            if excess <= 0:
+                break
+            doomed.add(id(entry))
+            excess -= _size(entry)
+            self._queue_bytes -= _size(entry)
+            self._dropped += _events(entry)
+        self._queue = collections.deque(entry for entry in self._queue if id(entry) not in doomed)
+
+    def _step(self, stay: bool) -> float | None:
+        while self._batch or self._take_batch():
+            if (wait := self._retry_at - time.monotonic()) > 0:
+                return wait
+            entry = self._batch[0]
+            if isinstance(entry, Barrier):
+                self._pass(entry)
+            elif self._write(entry):
+                self._batch.popleft()
+                self._last_used = time.monotonic()
+        self._batch_bytes = 0
+        if self._queue:
+            return max(self._due - time.monotonic(), 0.0)
+        return IDLE_SECONDS if time.monotonic() - self._last_used < IDLE_SECONDS else None
+
+    def _take_batch(self) -> bool:
+        """Move what is due to `_batch`, with each run's records joined into one write."""
+        with self._lock:
+            urgent = self._barriers or self._queue_bytes >= self._batch_limit
+            if not self._queue or not (urgent or time.monotonic() >= self._due):
+                return False
+            runs: dict[str, list[Records]] = {}
+            others: list[Entry] = []
+            size = taken = 0
+            for entry in self._queue:
+                if size >= self._batch_limit:
+                    break
+                size, taken = size + _size(entry), taken + 1
+                if isinstance(entry, Records):
+                    runs.setdefault(entry.run, []).append(entry)
+                else:
+                    others.append(entry)
+                    if isinstance(entry, Barrier):
+                        self._barriers -= 1
+                        if entry.closing:
+                            break
+            for run, parts in runs.items():
+                data = b"".join([part.data for part in parts])
+                self._batch.append(Records(run, data, sum(map(_events, parts))))
+            self._batch += others
+            for _ in range(taken):  # Only now, so that `empty` is never true in between.
+                self._queue.popleft()
+            self._queue_bytes -= size
+            self._batch_bytes = size
+            return True
+
+    def _pass(self, barrier: Barrier) -> None:
+        if barrier.closing:
+            self._writing_since = time.monotonic()
+            self.store.close()
+            self._succeeded()
+            self._last_used = -IDLE_SECONDS
+        self._batch.popleft()
+        barrier.passed.release()
+
+    def _write(self, entry: Records | Asset) -> bool:
+        """Whether we are done with this entry."""
+        self._writing_since = time.monotonic()
+        try:
+            if isinstance(entry, Records):
+                self.store.append(entry.run, entry.data)
+            else:
+                self.store.put(entry.path, self._content(entry))
+        except Refused as error:
+            warn(f"{_events(entry):,} events for {entry[0]!r} in {self._where} are lost: {error}")
+        except Exception as error:  # Each storage client has errors of its own.
+            self._writing_since = None
+            self._retry_at = time.monotonic() + self._back_off
+            self._back_off = min(2 * self._back_off, _LAST_RETRY)
+            self._begin_outage(f"{type(error).__name__}: {error}")
+            self.failures += 1
+            return False
+        self._succeeded()
+        return True
+
+    def _content(self, asset: Asset) -> bytes:
+        if asset.merge is None:
+            return asset.data
+        current = self.store.read(asset.path)
+        try:
+            return asset.merge(current, asset.data)
+        except Exception as error:
+            raise Refused(error) from error
+
+    def _begin_outage(self, cause: str) -> None:
+        known, self._outage = self._outage, cause
+        if known is None:
+            warn(f"cannot write to {self._where} ({cause}); keeping events in memory and retrying")
+
+    def _succeeded(self) -> None:
+        self._writing_since = None
+        self._outage = None
+        self._back_off = _FIRST_RETRY
+        if self._dropped:
+            with self._lock:
+                dropped, self._dropped = self._dropped, 0
+            warn(f"{self._where} can be written again; {dropped:,} events were dropped")

@@ -1,0 +1,266 @@
+"""From the training thread to the outbox.
+
+    callers --deque--> encoding thread --outbox--> storing thread
+
+Callers append scalars and jobs to one deque, which fixes the order of events. One thread runs the
+jobs and encodes the results in that order; another writes them, so reducing goes on while storage
+hangs. Both start on demand and end when idle.
+
+A caller never holds a lock, so a signal handler or finalizer that interrupts it may log and flush,
+and Ctrl-C leaves nothing half done. Shared counters change by `+=` on an attribute, which CPython
+does not interrupt. For a scalar a caller only appends and compares the deque's length with
+`attention`: that is 0 when the encoder has to be started or every event written at once, and
+otherwise the room that is left. The encoder looks at the deque every `_TICK` by itself.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+from fastev._proto.wire_pb2 import Event, Summary
+from fastev.diagnostics import warn
+from fastev.events import lifecycle
+from fastev.events.buffers import Buffer, BufferPool
+from fastev.events.destination import Destination
+from fastev.events.outbox import IDLE_SECONDS, Barrier, Entry, Outbox, Records
+from fastev.events.records import Scalar, message_record, scalar_records
+from fastev.events.store import Asset
+from fastev.events.worker import Worker
+from fastev.threads import on_own_thread
+
+Output: TypeAlias = Summary | Event | Asset
+
+_TICK = 0.2
+_POLL = 0.005
+_LAST_TRY_SECONDS = 2.0
+_SCALAR_BYTES, _JOB_BYTES = 200, 1000
+_MAX_QUEUED = 1 << 15
+_URGENT_BYTES = 1 << 15
+
+
+@dataclasses.dataclass(slots=True)
+class Job:
+    """Work for the background. What `build` returns is written at this step and time."""
+
+    tag: str
+    build: Callable[[], Iterable[Output]]
+    step: int
+    wall_time: float
+    run: str = ""
+    nbytes: int = 0  # What `build` keeps alive, besides `buffer`.
+    buffer: Buffer | None = None  # Recycled once `build` has run.
+    scalars: bool = False  # Dropped last in an outage.
+
+
+class Pipeline:
+    def __init__(self, destination: Destination, purge_step: int | None, synchronous: bool) -> None:
+        self.destination = destination
+        self._start(purge_step, synchronous)
+        lifecycle.register(self)
+        if purge_step is not None:  # Resuming is an event, so the file is made now.
+            self.queue.append(Records("", b"", 0))
+            self.attend()
+
+    def _start(self, purge_step: int | None, synchronous: bool) -> None:
+        where = self.destination
+        self.synchronous = synchronous
+        self.queue: collections.deque[Any] = collections.deque()  # Scalar, Job or Entry.
+        self.attention = 0
+        self._limit = where.max_pending_bytes
+        self._job_bytes = 0
+        self._buffers = BufferPool()
+        self._outbox = Outbox(where.store(purge_step), where.root, self._limit, where.timeout)
+        self._worker = Worker("encode", self._step)
+        self._encoding = False
+        self._open = False
+        self._last_used = 0.0
+
+    def restart_in_child(self) -> None:
+        """After a fork: what was pending is the parent's to write, and its threads are gone."""
+        self._start(None, synchronous=True)
+
+    # The callers' side.
+
+    @property
+    def pending_bytes(self) -> int:
+        queued = len(self.queue) * _SCALAR_BYTES + self._job_bytes
+        return queued + self._buffers.nbytes + self._outbox.nbytes
+
+    def borrow(self, nbytes: int) -> Buffer | None:
+        """Memory for a job's snapshot, or None if the backlog has no room for it now."""
+        others = self.pending_bytes - self._buffers.nbytes
+        return self._buffers.take(nbytes, self._limit - others - 2 * _JOB_BYTES)
+
+    def submit(self, job: Job) -> None:
+        self._job_bytes += job.nbytes + _JOB_BYTES
+        self.queue.append(job)
+        urgent = job.buffer is not None or job.nbytes >= _URGENT_BYTES
+        if urgent or len(self.queue) > self.attention or self.pending_bytes > self._limit:
+            self.attend()
+
+    def attend(self) -> None:
+        """See that what was queued gets written, and wait if the backlog is full."""
+        if self.synchronous:
+            self._settle(closing=False)
+            return
+        self._worker.wake()
+        while self.pending_bytes > self._limit or len(self.queue) > _MAX_QUEUED:
+            self._buffers.clear()
+            stuck = self._outbox.empty or self._outbox.outage()
+            if (stuck and self._encoded) or not _can_wait():
+                return
+            time.sleep(_POLL / 5)
+
+    def flush(self, strict: bool = False) -> None:
+        """Wait until all that was logged is stored, unless the store gathers events."""
+        if strict or not self._outbox.outage():
+            if not self._outbox.store.linger:
+                self._settle(closing=False, retry=strict)
+            if strict and (cause := self._outbox.outage()):
+                raise OSError(self._complaint(cause))
+
+    def drain(self) -> None:
+        """Store all that was logged, also where the store gathers events."""
+        if not self._settle(closing=False, retry=True) and lifecycle.in_child_process():
+            self.close()  # For its warning, since `atexit` may not run.
+
+    def close(self, strict: bool = False) -> None:
+        """Store all that was logged, and give up files, threads and buffers."""
+        if self._settle(closing=True, retry=True):
+            self._worker.join(_TICK / 4)
+            self._outbox.worker.join(_TICK / 4)
+        elif _can_wait() and (cause := self._outbox.outage()):
+            if strict:
+                raise OSError(self._complaint(cause))
+            warn(self._complaint(cause))
+
+    @property
+    def _encoded(self) -> bool:
+        return not (self.queue or self._encoding)
+
+    def _complaint(self, cause: str) -> str:
+        return f"cannot write to {self.destination.root} ({cause}): {self._outbox.losses()}"
+
+    def _settle(self, closing: bool, retry: bool = False) -> bool:
+        """Wait until all is stored or there is an outage, and say whether all is stored.
+
+        With `retry`, an outage that is already known gets one more brief attempt.
+        """
+        outbox = self._outbox
+        if self._encoded and outbox.empty and not (closing and self._open):
+            return _can_wait()
+        failures, patience = outbox.failures, 0.0
+        if outbox.outage():
+            if not retry:
+                self._worker.wake()
+                return False
+            patience = time.monotonic() + _LAST_TRY_SECONDS
+            outbox.retry_now()
+        barrier = Barrier(closing)
+        self.queue.append(barrier)
+        self._worker.wake()
+        while _can_wait():
+            if barrier.passed.acquire(timeout=_POLL):
+                return True
+            hopeless = outbox.failures > failures or outbox.stalled or time.monotonic() > patience
+            # What `close` reports as unwritten is counted in the outbox, so let it get there.
+            if outbox.outage() and hopeless and (barrier.encoded or not retry):
+                break
+        return False
+
+    # The encoding thread.
+
+    def _step(self, stay: bool) -> float | None:
+        self._encoding = True
+        try:
+            # Without a bound, a thread that logs without pause would keep us from the chores below.
+            self._encode(len(self.queue))
+        finally:
+            self._encoding = False
+        self._buffers.trim()
+        idle = time.monotonic() - self._last_used > IDLE_SECONDS
+        if not stay or not self._open or (idle and self._outbox.empty):
+            self._buffers.clear()
+            self.attention = 0
+            return 0.0 if self.queue else None
+        room = (self._limit - self.pending_bytes) // _SCALAR_BYTES
+        self.attention = 0 if self.synchronous else max(min(room, _MAX_QUEUED), 0)
+        return _TICK
+
+    def _encode(self, count: int) -> None:
+        entries: list[Entry] = []
+        handed_at = time.monotonic()
+        # Scalars are dropped a group at a time, so a group is a small part of the backlog.
+        group = min(max(self._limit // (16 * _SCALAR_BYTES), 1), 4096)
+        queue = self.queue
+        while count > 0:
+            self._open, self._last_used = True, handed_at
+            if type(queue[0]) is tuple:
+                scalars = self._take_scalars(min(count, group))
+                entries += _scalar_entries(scalars)
+                count -= len(scalars)
+            else:
+                item = queue.popleft()
+                count -= 1
+                if isinstance(item, Job):
+                    if entries and (item.buffer or item.nbytes >= _URGENT_BYTES):
+                        self._hand_over(entries)  # They must not wait for a long job.
+                    entries += self._run(item)
+                else:
+                    entries.append(item)
+                    if isinstance(item, Barrier) and item.closing:
+                        self._open = False
+                        self._buffers.clear()
+                del item
+            if len(entries) > 64 or time.monotonic() - handed_at > _TICK / 4:
+                self._hand_over(entries)
+                handed_at = time.monotonic()
+        self._hand_over(entries)
+
+    def _hand_over(self, entries: list[Entry]) -> None:
+        self._outbox.add(entries)
+        entries.clear()
+
+    def _take_scalars(self, most: int) -> list[Scalar]:
+        queue = self.queue
+        scalars = []
+        for _ in itertools.repeat(None, most):
+            item = queue.popleft()
+            if type(item) is not tuple:
+                queue.appendleft(item)
+                break
+            scalars.append(item)
+        return scalars
+
+    def _run(self, job: Job) -> list[Entry]:
+        entries: list[Entry] = []
+        try:
+            for output in job.build():
+                if isinstance(output, Asset):
+                    entries.append(output)
+                else:
+                    data = message_record(output, job.step, job.wall_time)
+                    entries.append(Records(job.run, data, scalars=job.scalars))
+        except Exception as error:
+            warn(f"could not log {job.tag!r} at step {job.step}: {type(error).__name__}: {error}")
+        if job.buffer:
+            self._buffers.give(job.buffer)
+        self._job_bytes -= job.nbytes + _JOB_BYTES
+        return entries
+
+
+def _scalar_entries(scalars: list[Scalar]) -> list[Records]:
+    runs: dict[str, list[Scalar]] = collections.defaultdict(list)
+    for scalar in scalars:
+        runs[scalar[0][0]].append(scalar)
+    return [Records(run, scalar_records(part), len(part), True) for run, part in runs.items()]
+
+
+def _can_wait() -> bool:
+    return not (sys.is_finalizing() or on_own_thread())

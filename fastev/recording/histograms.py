@@ -1,0 +1,109 @@
+"""Logging histograms: snapshot the values or reduce them now, and finish in the background."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastev._proto.wire_pb2 import Summary
+from fastev.arguments import Stamp
+from fastev.arrays import Array, HostValues, host_values, is_dtensor
+from fastev.diagnostics import naming
+from fastev.events.buffers import Buffer
+from fastev.events.pipeline import Job, Output, Pipeline
+from fastev.histogram import Histogram
+from fastev.histogram.edges import Bins
+from fastev.histogram.host import host_histogram
+from fastev.recording.recorder import Recorder
+from fastev.settings import forced_kernel
+from fastev.summaries.histograms import histogram_summary
+from fastev.summaries.scalars import scalar_summary
+
+_POOL_FROM = 1 << 15
+
+
+class Request(NamedTuple):
+    """Values to count, and what to do with their histogram in the background."""
+
+    tag: str
+    values: Any
+    then: Callable[[Histogram], Iterable[Output]]
+
+
+def log_histograms(
+    recorder: Recorder,
+    tagged: Iterable[tuple[Any, Any]],
+    stamp: Stamp,
+    bins: Bins,
+    max_bins: int | None,
+) -> None:
+    requests = []
+    for given, values in tagged:
+        with naming(given):
+            tag = recorder.tag(given, "histogram")
+        if is_dtensor(values) and not all(place.is_replicate() for place in values.placements):
+            recorder.warn_once(
+                "add_histogram logs only this rank's part of a DTensor; "
+                "fastev.watch merges the parts of all ranks"
+            )
+        then = functools.partial(summaries, recorder, tag, max_bins=max_bins)
+        requests.append(Request(tag, values, then))
+    reduce(recorder, requests, stamp, bins)
+
+
+def summaries(
+    recorder: Recorder, tag: str, histogram: Histogram, max_bins: int | None = None
+) -> Iterator[Summary]:
+    """What is written for a histogram. Call it in the background."""
+    nonfinite = histogram.nans + histogram.infs
+    if histogram.num:
+        yield histogram_summary(tag, histogram, max_bins)
+    elif not nonfinite:
+        recorder.warn_once(f"{tag!r} has no values, so no histogram is logged for it")
+        return
+    if nonfinite:
+        recorder.nonfinite_tags.add(tag)
+    if tag in recorder.nonfinite_tags:
+        yield scalar_summary(f"{tag}/nonfinite", nonfinite)
+
+
+def reduce(recorder: Recorder, requests: Sequence[Request], stamp: Stamp, bins: Bins) -> None:
+    """Count each request's values as they are now. If one is not real numbers, none is counted."""
+    forced_kernel()
+    sources: list[Histogram | HostValues] = []
+    for tag, values, _ in requests:
+        with naming(tag):
+            sources.append(values if isinstance(values, Histogram) else host_values(values))
+    for request, source in zip(requests, sources, strict=True):
+        recorder.pipeline.submit(_job(recorder.pipeline, request, source, stamp, bins))
+
+
+def _job(
+    pipeline: Pipeline, request: Request, source: Histogram | HostValues, stamp: Stamp, bins: Bins
+) -> Job:
+    tag, _, then = request
+    if isinstance(source, HostValues):
+        if snapshot := _snapshot(pipeline, source.data):
+            data, buffer = snapshot
+            copy = source._replace(data=data)
+            nbytes = 0 if buffer else data.nbytes
+            return Job(tag, lambda: then(host_histogram(copy, bins)), *stamp, "", nbytes, buffer)
+        source = host_histogram(source, bins)
+    return Job(tag, functools.partial(then, source), *stamp, nbytes=source.counts.nbytes)
+
+
+def _snapshot(pipeline: Pipeline, data: Array) -> tuple[Array, Buffer | None] | None:
+    """A copy and the buffer that holds it, or None if the backlog has no room for one."""
+    if data.nbytes < _POOL_FROM:
+        return data.copy("K"), None
+    buffer = pipeline.borrow(data.nbytes)
+    if buffer is None:
+        return None
+    # The order of values is nothing to a histogram, so copy them in the order of memory.
+    data = data.transpose(sorted(range(data.ndim), key=lambda axis: -abs(data.strides[axis])))
+    copy = np.ndarray(data.shape, data.dtype, buffer.data)
+    np.copyto(copy, data)
+    return copy, buffer

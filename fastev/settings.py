@@ -1,0 +1,23 @@
+"""The environment variables that fastev reads. They are read at each use."""
+
+import os
+
+_KERNELS = ("numpy", "numba", "torch")
+_DEFAULT_THREADS = 4
+
+
+def forced_kernel() -> str | None:
+    """The kernel that `FASTEV_KERNEL` names, if any."""
+    name = os.environ.get("FASTEV_KERNEL", "").strip().lower()
+    if name and name not in _KERNELS:
+        raise ValueError(f"FASTEV_KERNEL must be one of {', '.join(_KERNELS)}, got {name!r}")
+    return name or None
+
+
+def thread_limit() -> int:
+    """How many threads may work on one array: `FASTEV_THREADS`, within the CPU affinity."""
+    setting = os.environ.get("FASTEV_THREADS", "").strip() or str(_DEFAULT_THREADS)
+    if not setting.isdecimal() or int(setting) < 1:
+        raise ValueError(f"FASTEV_THREADS must be a positive integer, got {setting!r}")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(int(setting), cores or 1)

@@ -1,0 +1,8 @@
+import pytest
+
+
+@pytest.fixture(params=["numpy"])
+def kernel(request, monkeypatch):
+    """Runs a test once for each kernel."""
+    monkeypatch.setenv("FASTEV_KERNEL", request.param)
+    return request.param
