@@ -1,7 +1,11 @@
 """A TensorBoard logger that is cheap enough to leave on.
 
-The names in `__all__` and the modules of `fastev.integrations` are public. All else may change.
+The names in `__all__`, `fastev.integrations.keras` and `fastev.integrations.lightning` are public.
+All else may change.
 """
+
+import importlib
+from typing import TYPE_CHECKING
 
 from fastev.directories import unique_dir
 from fastev.histogram import Histogram
@@ -9,4 +13,33 @@ from fastev.writer import SummaryWriter
 
 __version__ = "0.1.0"
 
-__all__ = ["Histogram", "SummaryWriter", "unique_dir"]
+__all__ = [
+    "Histogram",
+    "SummaryWriter",
+    "capture",
+    "install",
+    "trace_handler",
+    "unique_dir",
+    "watch",
+]
+
+if TYPE_CHECKING:
+    from fastev.hooks.capture import capture
+    from fastev.hooks.profiler import trace_handler
+    from fastev.hooks.watch import watch
+    from fastev.integrations._standin import install
+else:
+    _ON_FIRST_USE = {
+        "capture": "fastev.hooks.capture",
+        "install": "fastev.integrations._standin",
+        "trace_handler": "fastev.hooks.profiler",
+        "watch": "fastev.hooks.watch",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'fastev' has no attribute {name!r}")
+        return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__

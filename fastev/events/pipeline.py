@@ -29,7 +29,8 @@ from fastev.events import lifecycle
 from fastev.events.buffers import Buffer, BufferPool
 from fastev.events.destination import Destination
 from fastev.events.outbox import IDLE_SECONDS, Barrier, Entry, Outbox, Records
-from fastev.events.records import Scalar, message_record, scalar_records
+from fastev.events.records import message_record
+from fastev.events.scalars import Scalar, records_by_run
 from fastev.events.store import Asset
 from fastev.events.worker import Worker
 from fastev.threads import on_own_thread
@@ -203,7 +204,7 @@ class Pipeline:
             self._open, self._last_used = True, handed_at
             if type(queue[0]) is tuple:
                 scalars = self._take_scalars(min(count, group))
-                entries += _scalar_entries(scalars)
+                entries += [Records(*part, scalars=True) for part in records_by_run(scalars)]
                 count -= len(scalars)
             else:
                 item = queue.popleft()
@@ -253,13 +254,6 @@ class Pipeline:
             self._buffers.give(job.buffer)
         self._job_bytes -= job.nbytes + _JOB_BYTES
         return entries
-
-
-def _scalar_entries(scalars: list[Scalar]) -> list[Records]:
-    runs: dict[str, list[Scalar]] = collections.defaultdict(list)
-    for scalar in scalars:
-        runs[scalar[0][0]].append(scalar)
-    return [Records(run, scalar_records(part), len(part), True) for run, part in runs.items()]
 
 
 def _can_wait() -> bool:

@@ -6,11 +6,9 @@ masked CRC32C of the payload. The payload is a serialised `Event`.
 
 from __future__ import annotations
 
-import math
 import struct
 import time
-from collections.abc import Iterable
-from typing import TypeAlias
+from typing import Any
 
 from crc32c import crc32c
 
@@ -19,39 +17,39 @@ from fastev._proto.wire_pb2 import Event, SessionLog, SourceMetadata, Summary
 MAX_EVENT_BYTES = 2**31 - 1024
 """Protobuf parses no message of 2 GiB or more."""
 
-Series: TypeAlias = tuple[str, bytes]
-"""A scalar tag in a run: the run, and the bytes of its events between the step and the value."""
-
-Scalar: TypeAlias = tuple[Series, float, int, float]
-"""A series, a value, a step and a wall time. A plain tuple is the cheapest thing to queue."""
+TIME_KEY, STEP_KEY, _SUMMARY_KEY = 0x09, 0x10, 0x2A
+"""The bytes that open those fields of an `Event`."""
 
 _u32, _u64 = struct.Struct("<I").pack, struct.Struct("<Q").pack
-_float = struct.Struct("<f").pack
 _time_field = struct.Struct("<Bd").pack
 
 
-def _checksum(data: bytes) -> bytes:
-    crc = crc32c(data)
-    return _u32((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+def masked(crc: Any) -> Any:
+    """A checksum, or an int64 array of them, as it is stored."""
+    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def _varint(number: int) -> bytes:
-    number &= 0xFFFFFFFFFFFFFFFF
-    digits = bytearray()
-    while number > 0x7F:
-        digits.append(number & 0x7F | 0x80)
-        number >>= 7
-    digits.append(number)
-    return bytes(digits)
+def length_field(length: int) -> bytes:
+    packed = _u64(length)
+    return packed + _u32(masked(crc32c(packed)))
 
 
 def record(payload: bytes) -> bytes:
-    length = _u64(len(payload))
-    return b"".join((length, _checksum(length), payload, _checksum(payload)))
+    return b"".join((length_field(len(payload)), payload, _u32(masked(crc32c(payload)))))
 
 
-def _stamp(step: int, wall_time: float) -> bytes:
-    return b"%b\x10%b" % (_time_field(0x09, wall_time), _varint(step))
+def _varint_field(key: int, number: int) -> bytes:
+    number &= 0xFFFFFFFFFFFFFFFF
+    field = [key]
+    while number > 0x7F:
+        field.append(number & 0x7F | 0x80)
+        number >>= 7
+    field.append(number)
+    return bytes(field)
+
+
+def stamp_fields(step: int, wall_time: float) -> bytes:
+    return _time_field(TIME_KEY, wall_time) + (_varint_field(STEP_KEY, step) if step else b"")
 
 
 def message_record(message: Summary | Event, step: int, wall_time: float) -> bytes:
@@ -59,25 +57,8 @@ def message_record(message: Summary | Event, step: int, wall_time: float) -> byt
     body = message.SerializeToString()
     if len(body) > MAX_EVENT_BYTES:
         raise ValueError(f"its {len(body):,} bytes are past protobuf's limit of 2 GiB")
-    field = b"\x2a" + _varint(len(body)) if isinstance(message, Summary) else b""
-    return record(b"".join((_stamp(step, wall_time), field, body)))
-
-
-def series(run: str, tag: str) -> Series:
-    event = Event(summary=Summary(value=[Summary.Value(tag=tag, simple_value=0.0)]))
-    return run, event.SerializeToString()[:-4]
-
-
-def scalar_records(scalars: Iterable[Scalar]) -> bytes:
-    """The records of scalars, with no message built: only the stamp and the value differ."""
-    records = []
-    for (_, middle), value, step, wall_time in scalars:
-        try:
-            packed = _float(value)
-        except OverflowError:
-            packed = _float(math.copysign(math.inf, value))
-        records.append(record(_stamp(step, wall_time) + middle + packed))
-    return b"".join(records)
+    opening = _varint_field(_SUMMARY_KEY, len(body)) if isinstance(message, Summary) else b""
+    return record(b"".join((stamp_fields(step, wall_time), opening, body)))
 
 
 def file_header() -> bytes:

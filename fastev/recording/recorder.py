@@ -8,8 +8,9 @@ from typing import Any
 from fastev._proto.wire_pb2 import Event, Summary
 from fastev.arguments import Stamp, tag_text
 from fastev.diagnostics import warn
-from fastev.events import records
 from fastev.events.pipeline import Job, Output, Pipeline
+from fastev.events.records import MAX_EVENT_BYTES
+from fastev.events.scalars import Series, series
 
 MAX_TAGS = 1 << 14
 """How many tags are remembered. Past that the memory starts afresh, so it stays bounded."""
@@ -20,7 +21,7 @@ class Recorder:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
-        self.series: dict[str, records.Series] = {}
+        self.series: dict[str, Series] = {}
         """Scalar tags of the main run that have been checked."""
         self.nonfinite_tags: set[str] = set()
         """Histograms that have had a NaN or an infinity. Used in the background only."""
@@ -43,12 +44,12 @@ class Recorder:
             )
         return text
 
-    def scalar_series(self, tag: Any, run: str = "") -> records.Series:
+    def scalar_series(self, tag: Any, run: str = "") -> Series:
         """Check a scalar's tag."""
         found = self.series.get(tag) if type(tag) is str and not run else None
         if found is None:
             text = self.tag(tag, "scalar", run)
-            found = records.series(run, text)
+            found = series(run, text)
             if not run:
                 self.series[text] = found
         return found
@@ -81,5 +82,5 @@ class Recorder:
 
 def check_event_size(nbytes: int) -> None:
     """Refuse an event before it is built."""
-    if nbytes > records.MAX_EVENT_BYTES:
+    if nbytes > MAX_EVENT_BYTES:
         raise ValueError(f"{nbytes:,} bytes are past the 2 GiB that an event can hold; log less")
