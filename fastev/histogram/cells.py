@@ -22,6 +22,7 @@ from fastev.arrays import Array
 from fastev.histogram.edges import DEFAULT
 
 _ZERO, _INF, _NAN = len(DEFAULT), len(DEFAULT) + 1, len(DEFAULT) + 2
+MEANINGS = _NAN + 1
 _ZERO_BUCKET = len(DEFAULT) // 2
 
 
@@ -30,12 +31,12 @@ class Cells(NamedTuple):
     addend: Array
     meaning: Array  # Of each slot: a bucket, _ZERO, _INF or _NAN.
 
-    def fold(self, slots: Array) -> tuple[Array, int, int, int]:
-        """From counts by slot: the counts by bucket, and the zeros, NaN and infinities."""
-        counts = np.zeros(_NAN + 1, np.int64)
-        np.add.at(counts, self.meaning, slots)
-        counts[_ZERO_BUCKET] += counts[_ZERO]
-        return counts[:_ZERO], int(counts[_ZERO]), int(counts[_NAN]), int(counts[_INF])
+
+def split_tally(tally: Array) -> tuple[Array, int, int, int]:
+    """From counts by meaning: the counts by bucket, and the zeros, NaN and infinities."""
+    zeros, infs, nans = tally[_ZERO:].tolist()
+    tally[_ZERO_BUCKET] += zeros
+    return tally[:_ZERO], zeros, nans, infs
 
 
 @functools.cache
@@ -59,4 +60,4 @@ def cells(dtype: np.dtype[Any]) -> Cells:
     slot = np.searchsorted(starts, first, "right") - 1
     to_next = np.roll(starts, -1)[slot] - first
     carry = (one << shift) - np.minimum(to_next, one << shift)
-    return Cells(shift, (slot.astype(bits) << shift) - first + carry, meaning)
+    return Cells(shift, (slot.astype(bits) << shift) - first + carry, meaning.astype(np.int64))

@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from fastev.arrays import HostValues
-from fastev.histogram import numpy_kernel
+from fastev.histogram import cpu, numpy_kernel
 from fastev.histogram.edges import Bins, Edges, even_edges, rule_edges
 from fastev.histogram.value import Histogram
 
 
 def host_histogram(values: HostValues, bins: Bins) -> Histogram:
     edges = bins if isinstance(bins, Edges) else _edges_for(values, bins)
-    stored = numpy_kernel.count(values, edges)
+    stored = cpu.count(values, edges)
     return (
         stored + zeros_histogram(values.implicit_zeros, edges) if values.implicit_zeros else stored
     )

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from fastev.arrays import Array, HostValues
-from fastev.histogram.cells import cells
+from fastev.histogram.cells import MEANINGS, cells, split_tally
 from fastev.histogram.chunks import CHUNK, spread
 from fastev.histogram.edges import DEFAULT, Edges
 from fastev.histogram.value import Histogram
@@ -37,7 +37,7 @@ def count(values: HostValues, edges: Edges) -> Histogram:
     """The histogram of the stored values."""
     data, table, _ = values
     if table is not None:
-        if data.size >= min(_PATTERNS_FROM, 16 * len(table)):
+        if by_patterns(data, table):
             tallies = spread(_pattern_counter(len(table)), data, data.dtype, _PER_THREAD)
             return fold_patterns(functools.reduce(operator.add, tallies), table, edges)
         data = table.take(data.ravel("K"))
@@ -62,6 +62,11 @@ def finite_range(values: HostValues) -> tuple[float, float]:
     parts = spread(ranges, data, float_type(data), 4 * _PER_THREAD)
     lows, highs = zip((math.inf, -math.inf), *(r for part in parts for r in part), strict=True)
     return min(lows), max(highs)
+
+
+def by_patterns(data: Array, table: Array) -> bool:
+    """Whether there are enough values to repay going through all their possible patterns."""
+    return data.size >= min(_PATTERNS_FROM, 16 * len(table))
 
 
 def float_type(data: Array) -> np.dtype[Any]:
@@ -241,4 +246,6 @@ class _CellCounter(_Counter):
         np.add.at(self._counts, index, 1)
 
     def result(self) -> tuple[Array, int]:
-        return self._cells.fold(self._counts)[:2]
+        tally = np.zeros(MEANINGS, np.int64)
+        np.add.at(tally, self._cells.meaning, self._counts)
+        return split_tally(tally)[:2]
