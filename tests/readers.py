@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -72,3 +73,11 @@ def python(code, *args, env=None, check=True, timeout=300, **options):
     )
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def eventually(condition, seconds=30):
+    """Wait for something that the background does."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.02)
