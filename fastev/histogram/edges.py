@@ -11,6 +11,7 @@ import numpy as np
 from fastev.arrays import Array, describe, to_reals
 
 MAX_BUCKETS = 1_000_000
+FINE_BUCKETS = 129
 RULES = ("auto", "doane", "fd", "rice", "scott", "sqrt", "stone", "sturges")
 
 
@@ -96,6 +97,23 @@ def even_edges(low: float, high: float, buckets: int) -> Edges:
         if math.isinf(high - low):
             return Edges(np.linspace(low / 2, high / 2, buckets + 1) * 2)
         return Edges(np.minimum(np.linspace(low, high, buckets + 1), high), even=True)
+
+
+def is_narrow(low: float, high: float) -> bool:
+    """Whether this range is within 23 default buckets, too few to show a shape."""
+    near, far = (low, high) if low > 0 else (-high, -low)
+    return 1e-30 < near <= far <= 8 * near < 1e30
+
+
+def fine_edges(low: float, high: float) -> Edges:
+    """Equal buckets over a narrow range.
+
+    Their width is a power of two and their edges are multiples of it. So the edges for any part
+    of the values subdivide those for the whole, and the parts' counts add up exactly.
+    """
+    span = max(high - low, max(-low, high) * 2.0**-24)
+    width = 2.0 ** math.frexp(span)[1] / (FINE_BUCKETS - 1)
+    return Edges((math.floor(low / width) + np.arange(FINE_BUCKETS + 1.0)) * width, even=True)
 
 
 def rule_edges(finite: Array, rule: str) -> Edges:

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastev.arrays import HostValues
 from fastev.histogram import cpu, numpy_kernel
-from fastev.histogram.edges import Bins, Edges, even_edges, rule_edges
+from fastev.histogram.edges import Bins, Edges, even_edges, fine_edges, is_narrow, rule_edges
 from fastev.histogram.value import Histogram
 
 
@@ -16,6 +16,14 @@ def host_histogram(values: HostValues, bins: Bins) -> Histogram:
     return (
         stored + zeros_histogram(values.implicit_zeros, edges) if values.implicit_zeros else stored
     )
+
+
+def zoomed_histogram(values: HostValues, bins: Bins) -> Histogram:
+    """As `host_histogram`, but on `fine_edges` if the values differ and their range is narrow."""
+    whole = host_histogram(values, bins)
+    if whole.min < whole.max and is_narrow(whole.min, whole.max):
+        return host_histogram(values, fine_edges(whole.min, whole.max))
+    return whole
 
 
 def zeros_histogram(zeros: int, edges: Edges) -> Histogram:

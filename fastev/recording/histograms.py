@@ -16,7 +16,7 @@ from fastev.events.buffers import Buffer
 from fastev.events.pipeline import Job, Output, Pipeline
 from fastev.histogram import Histogram
 from fastev.histogram.edges import Bins
-from fastev.histogram.host import host_histogram
+from fastev.histogram.host import host_histogram, zoomed_histogram
 from fastev.recording.recorder import Recorder
 from fastev.settings import forced_kernel
 from fastev.summaries.histograms import histogram_summary
@@ -31,6 +31,7 @@ class Request(NamedTuple):
     tag: str
     values: Any
     then: Callable[[Histogram], Iterable[Output]]
+    zoom: bool = False  # Whether a narrow range gets finer buckets than the default ones.
 
 
 def log_histograms(
@@ -74,7 +75,7 @@ def reduce(recorder: Recorder, requests: Sequence[Request], stamp: Stamp, bins: 
     """Count each request's values as they are now. If one is not real numbers, none is counted."""
     forced_kernel()
     sources: list[Histogram | HostValues] = []
-    for tag, values, _ in requests:
+    for tag, values, *_ in requests:
         with naming(tag):
             sources.append(values if isinstance(values, Histogram) else host_values(values))
     for request, source in zip(requests, sources, strict=True):
@@ -84,14 +85,15 @@ def reduce(recorder: Recorder, requests: Sequence[Request], stamp: Stamp, bins: 
 def _job(
     pipeline: Pipeline, request: Request, source: Histogram | HostValues, stamp: Stamp, bins: Bins
 ) -> Job:
-    tag, _, then = request
+    tag, _, then, zoom = request
+    count = zoomed_histogram if zoom else host_histogram
     if isinstance(source, HostValues):
         if snapshot := _snapshot(pipeline, source.data):
             data, buffer = snapshot
             copy = source._replace(data=data)
             nbytes = 0 if buffer else data.nbytes
-            return Job(tag, lambda: then(host_histogram(copy, bins)), *stamp, "", nbytes, buffer)
-        source = host_histogram(source, bins)
+            return Job(tag, lambda: then(count(copy, bins)), *stamp, "", nbytes, buffer)
+        source = count(source, bins)
     return Job(tag, functools.partial(then, source), *stamp, nbytes=source.counts.nbytes)
 
 

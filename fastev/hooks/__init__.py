@@ -1,0 +1,1 @@
+"""PyTorch models: watching, capturing and profiling. Only these modules import torch eagerly."""

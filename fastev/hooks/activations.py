@@ -1,0 +1,185 @@
+"""The outputs of chosen modules. Their hooks exist only while something is being logged."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastev.hooks.attach import Hooks, recomputing
+from fastev.hooks.compiled import Eager, any_compiled, called_through_compile
+from fastev.hooks.guard import Guard
+from fastev.hooks.passes import Passes
+from fastev.hooks.selection import Place, Selector, pick_modules, places
+from fastev.hooks.sheet import ACTIVATIONS, Entry, Key, Sheet
+
+MAX_CALLS = 16
+"""How many calls of one module in a pass get a tag each. Later ones merge into the last."""
+
+_MAX_DEPTH = 8
+_CURVES = {nn.ReLU: "relu", nn.ReLU6: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
+_COMPILED = (
+    "this model is compiled, so watch logs its weights and gradients only; pass activations=True "
+    "to run logged steps eagerly and get activations too, or activations=False to silence this"
+)
+
+
+class Activations:
+    """Adds outputs to `training` in training passes, and to `everything` in all passes."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        selection: Sequence[Selector] | None,
+        guard: Guard,
+        new_sheet: Callable[[], Sheet],
+        stalled: Callable[[], bool],
+    ) -> None:
+        self.training: Sheet | None = None
+        self.everything: Sheet | None = None
+        self._model, self._guard = model, guard
+        self._new_sheet, self._stalled = new_sheet, stalled
+        self._explicit = selection is not None
+        self._selection = (True,) if selection is None else selection
+        pick_modules(places(model), self._selection, "activations")
+        self._hooks = Hooks()
+        self._hooked: list[tuple[str, nn.Module]] = []
+        self._compiled: bool | None = None  # A model may be compiled after `watch` is called.
+        self._eager = Eager()
+
+    def collect(self, training: Sheet | None, everything: Sheet | None) -> None:
+        """Set the sheets to add to, and attach or remove the hooks to suit."""
+        self.training, self.everything = training, everything
+        if not self._selection:
+            return
+        if self._hooks.traced:
+            self._compiled = True
+        wanted = training is not None or everything is not None
+        tree = places(self._model) if wanted else []
+        if any_compiled(place.module for place in tree):
+            self._compiled = True
+        if self._compiled and not self._explicit:
+            self._guard.warn_once(_COMPILED)
+            self.training = self.everything = None
+            self._selection = ()
+            if not self._hooks.traced:  # Code that was traced with them would be compiled again.
+                self._detach()
+        elif wanted:
+            self._attach(tree)
+            if self._explicit and self._compiled is not False:
+                self._eager.hold()
+        else:
+            self._detach()
+
+    def explain_absence(self) -> None:
+        """Say why a logged step had no activations."""
+        if not self._selection or (self._hooks.traced and not self._explicit):
+            return
+        self._guard.warn_once(
+            "watch saw no activations in a logged step. It takes them from passes that begin in "
+            "train() mode with gradients on, and from compiled code only with activations=True"
+        )
+        if self._explicit and self._compiled is False:
+            self._compiled = None
+
+    def close(self) -> None:
+        self.training = self.everything = None
+        self._selection = ()
+        self._detach()
+
+    def _detach(self) -> None:
+        self._hooks.remove()
+        self._hooked = []
+        self._eager.release()
+
+    def _attach(self, tree: list[Place]) -> None:
+        layout = [(place.path, place.module) for place in tree]
+        if layout == self._hooked:
+            return
+        self._hooks.remove()
+        self._hooked = layout
+        chosen = pick_modules(tree, self._selection)
+        names = {id(place.module): name for name, place in chosen.items()}
+        # A pass begins at whatever surrounds a chosen module, or at a child of that.
+        around = {p.path for one in tree if id(one.module) in names for p in one.lineage()}
+        entrances = {
+            id(place.module): place.module
+            for place in tree
+            if place.path in around or (place.parent and not place.parent.path)
+        }
+        self._passes = Passes(self._model, entrances.values())
+        for module in entrances.values():
+            if not isinstance(module, torch.jit.ScriptModule):  # They take no hooks.
+                self._hooks.before(module, self._enter)
+                leave = functools.partial(self._leave, names.get(id(module)))
+                self._hooks.after(module, leave, always_call=True)
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if recomputing() or not self._passes.enter(module, args):
+            return
+        current = self._passes.current
+        with self._guard.logging(ACTIVATIONS):
+            if self._compiled is None and self._explicit:
+                modules = (module for _, module in self._hooked)
+                self._compiled = called_through_compile() or any_compiled(modules)
+                if not self._compiled:
+                    self._eager.release()
+            if current.training and self._stalled():
+                current.training = False
+            if current.training and current.held and self.training:
+                self.training.absorb(current.held)
+                current.held = None
+
+    def _leave(self, name: str | None, module: nn.Module, args: Any, output: Any) -> None:
+        if recomputing():
+            return
+        self._passes.leave(module)
+        if name is None:
+            return
+        current = self._passes.current
+        sheets = [self.everything] if self.everything else []
+        if self.training and current.training:
+            sheets.append(self.training)
+        elif self.training and current.in_doubt:
+            current.held = current.held or self._new_sheet()
+            sheets.append(current.held)
+        if sheets:
+            call = min(current.calls[name], MAX_CALLS - 1)
+            current.calls[name] += 1
+            with self._guard.logging(f"{ACTIVATIONS}/{name}"):
+                entries = _entries(f"{name}#{call}" if call else name, module, output)
+                for sheet in sheets:
+                    sheet.add(entries)
+
+
+def _entries(name: str, module: nn.Module, output: Any) -> list[Entry]:
+    curve = next((curve for kind, curve in _CURVES.items() if isinstance(module, kind)), "")
+    found = list(_tensors(output, "", _MAX_DEPTH))
+    return [
+        (Key(ACTIVATIONS, name + path if len(found) > 1 else name, curve), tensor)
+        for path, tensor in found
+    ]
+
+
+def _tensors(value: Any, path: str, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
+    """The floating-point tensors in an output, each with the keys and indices that lead to it."""
+    if isinstance(value, torch.Tensor):
+        if value.is_floating_point() and not value.is_meta:
+            yield path, value
+        return
+    parts: Mapping[Any, Any]
+    if isinstance(value, Mapping):
+        parts = value
+    elif isinstance(value, tuple | list):
+        parts = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    elif dataclasses.is_dataclass(value):
+        parts = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+    else:
+        return
+    if depth:
+        for key, part in parts.items():
+            yield from _tensors(part, f"{path}/{key}", depth - 1)

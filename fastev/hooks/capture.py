@@ -1,0 +1,126 @@
+"""`fastev.capture`."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map
+
+from fastev.arguments import positive_int
+from fastev.hooks.attach import Hooks, recomputing
+from fastev.hooks.compiled import Eager, compiler_loaded
+from fastev.hooks.guard import unobserved
+from fastev.hooks.selection import Selection, checked_model, pick_modules, places, selectors
+
+
+class Call(NamedTuple):
+    """Detached copies of what a module was given, by position and by keyword, and returned."""
+
+    inputs: tuple[Any, ...]
+    output: Any
+    kwargs: dict[str, Any]
+
+
+class Captured:
+    """One module's last calls, oldest first. `inputs`, `output` and `kwargs` are the latest's."""
+
+    def __init__(self, name: str, keep: int) -> None:
+        self._name = name
+        self._calls: collections.deque[Call] = collections.deque(maxlen=keep)
+        self._entered: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+
+    @property
+    def calls(self) -> list[Call]:
+        return list(self._calls)
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        return self._latest().inputs
+
+    @property
+    def output(self) -> Any:
+        return self._latest().output
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return self._latest().kwargs
+
+    def __repr__(self) -> str:
+        return f"<{len(self._calls)} captured calls of {self._name!r}>"
+
+    def _latest(self) -> Call:
+        if not self._calls:
+            raise LookupError(f"{self._name!r} was not called inside the capture block")
+        return self._calls[-1]
+
+
+@contextlib.contextmanager
+def capture(
+    model: nn.Module, selection: Selection = True, *, keep: int = 1
+) -> Iterator[dict[str, Captured]]:
+    """Keep the inputs and outputs of chosen modules, by name, for the calls in the block.
+
+    `selection` is as `activations` in `watch`. Compiled code runs eagerly in the block.
+    """
+    keep = positive_int(keep, "keep")
+    chosen = pick_modules(places(checked_model(model)), selectors(selection, "capture"), "capture")
+    seen = {name: Captured(name, keep) for name in chosen}
+    hooks = Hooks()
+    eager = Eager()
+    try:
+        if compiler_loaded():
+            eager.hold()
+        for name, place in chosen.items():
+            captured = seen[name]
+            hooks.before(place.module, functools.partial(_enter, captured), with_kwargs=True)
+            hooks.after(place.module, functools.partial(_keep, captured))
+            hooks.after(place.module, functools.partial(_leave, captured), always_call=True)
+        yield seen
+    finally:
+        hooks.remove()
+        eager.release()
+
+
+def _enter(captured: Captured, module: nn.Module, args: Any, kwargs: Any) -> None:
+    if not recomputing():  # The inputs are copied now, since the module may work in place.
+        captured._entered.append(_copied((args, kwargs)))
+
+
+def _keep(captured: Captured, module: nn.Module, args: Any, output: Any) -> None:
+    if not recomputing() and captured._entered:
+        inputs, kwargs = captured._entered[-1]
+        captured._calls.append(Call(inputs, _copied(output), kwargs))
+
+
+def _leave(captured: Captured, module: nn.Module, args: Any, output: Any) -> None:
+    if not recomputing() and captured._entered:
+        captured._entered.pop()
+
+
+def _copied(value: Any) -> Any:
+    with unobserved():
+        return tree_map(_copied_leaf, value)
+
+
+def _copied_leaf(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        twin = copy.copy(value)
+        for field in dataclasses.fields(value):
+            if hasattr(value, field.name):
+                object.__setattr__(twin, field.name, _copied(getattr(value, field.name)))
+        return twin
+    if isinstance(value, dict):  # A subclass, which torch does not look into.
+        mapping = copy.copy(value)
+        mapping.update({key: _copied(part) for key, part in value.items()})
+        return mapping
+    return value

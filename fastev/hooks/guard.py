@@ -1,0 +1,50 @@
+"""Keeping a hook's work and its failures away from training."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fastev.diagnostics import warn
+
+_MOST_WARNINGS = 100
+
+
+class Guard:
+    """Says each thing once."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._said and len(self._said) < _MOST_WARNINGS:
+            self._said.add(message)
+            warn(message)
+
+    def failed(self, what: str, error: Exception) -> None:
+        self.warn_once(f"watch could not log {what}: {type(error).__name__}: {error}")
+
+    @contextlib.contextmanager
+    def logging(self, what: str) -> Iterator[None]:
+        """A block that training does not notice, and whose error becomes a warning."""
+        try:
+            with unobserved():
+                yield
+        except Exception as error:
+            self.failed(what, error)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide tensor operations from autograd and from dispatch modes.
+
+    Selective checkpointing is such a mode, and expects the same operations when it recomputes.
+    """
+    hide = (
+        _disable_current_modes if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext
+    )
+    with torch.no_grad(), hide():
+        yield

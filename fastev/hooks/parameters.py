@@ -1,0 +1,103 @@
+"""Weights, gradients and updates. They are looked up afresh at each logged step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from fastev.arrays import is_dtensor
+from fastev.hooks.selection import Selector, pick_parameters, places
+from fastev.hooks.sheet import GRADS, UPDATES, WEIGHTS, Entry, Key, Sheet
+
+_BATCH_VALUES = 1 << 24
+
+
+class Parameters:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: list[Optimizer],
+        weights: Sequence[Selector],
+        grads: Sequence[Selector],
+        updates: bool,
+    ) -> None:
+        tree = places(model)
+        pick_parameters(tree, weights, "weights")
+        pick_parameters(tree, grads, "grads")
+        self._model, self._optimizers = model, optimizers
+        self._weights = weights or ((True,) if updates else ())  # A ratio needs its weight.
+        self._grads, self._updates = grads, updates
+        self._before: dict[Optimizer, list[tuple[str, nn.Parameter, torch.Tensor]]] = {}
+
+    def take(self, sheet: Sheet, optimizer: Optimizer | None) -> None:
+        """Add the weights and gradients that `optimizer` is about to use, or all of them."""
+        weights, grads = self._pick(self._weights), self._pick(self._grads)
+        scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales by itself.
+        if optimizer is not None:
+            owners = self._owners()
+            # An optimizer that holds master copies of the parameters answers for the originals.
+            copies = not any(id(p) in owners for p in self._model.parameters())
+            unowned = self._optimizers[0] if copies else None
+            weights = {n: p for n, p in weights.items() if owners.get(id(p), unowned) is optimizer}
+            grads = {n: p for n, p in grads.items() if owners.get(id(p), unowned) is optimizer}
+            if self._updates:
+                self._before[optimizer] = [
+                    (name, p, p.detach().clone()) for name, p in weights.items() if p.requires_grad
+                ]
+        _add(sheet, ((Key(WEIGHTS, name), p) for name, p in weights.items()))
+        _add(sheet, _gradients(grads, scale))
+
+    def take_rest(self, sheet: Sheet) -> None:
+        """Add the weights that no optimizer has stepped."""
+        named = ((Key(WEIGHTS, name), p) for name, p in self._pick(self._weights).items())
+        _add(sheet, [entry for entry in named if entry[0] not in sheet.keys])
+
+    def take_updates(self, sheets: list[Sheet], optimizer: Optimizer) -> None:
+        """Add what the optimizer has changed since `take`."""
+        before = self._before.pop(optimizer, [])
+        for sheet in sheets:
+            _add(sheet, ((Key(UPDATES, name), _wide(p) - _wide(old)) for name, p, old in before))
+
+    def _pick(self, selection: Sequence[Selector]) -> dict[str, nn.Parameter]:
+        picked = pick_parameters(places(self._model), selection) if selection else {}
+        return {n: p for n, p in picked.items() if not (nn.parameter.is_lazy(p) or p.is_meta)}
+
+    def _owners(self) -> dict[int, Optimizer]:
+        return {
+            id(parameter): optimizer
+            for optimizer in reversed(self._optimizers)
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        }
+
+
+def _gradients(named: dict[str, nn.Parameter], scale: torch.Tensor | None) -> Iterator[Entry]:
+    for name, parameter in named.items():
+        if (grad := parameter.grad) is not None:
+            if scale is not None:
+                factor = scale.reshape(()).to(grad.device, non_blocking=not grad.is_cpu)
+                grad = _wide(grad) / factor
+            yield Key(GRADS, name), grad
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.element_size() < 4 else tensor
+
+
+def _add(sheet: Sheet, entries: Iterable[Entry]) -> None:
+    """Add in batches, so that values which are computed on the way do not all exist at once."""
+    batch: list[Entry] = []
+    size = 0
+    for key, tensor in entries:
+        if tensor.is_complex() and not is_dtensor(tensor):
+            tensor = torch.view_as_real(tensor.resolve_conj())
+        batch.append((key, tensor))
+        size += tensor.numel()
+        if size >= _BATCH_VALUES:
+            sheet.add(batch)
+            batch, size = [], 0
+    if batch:
+        sheet.add(batch)

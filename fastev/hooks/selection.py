@@ -1,0 +1,203 @@
+"""The names of a model's modules and parameters, and what a selection picks among them."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import nn
+
+from fastev.arrays import describe
+
+Selector: TypeAlias = bool | str | type[nn.Module]
+Selection: TypeAlias = Selector | Sequence[Selector]
+
+ROOT_NAME = "output"
+"""What stands for the model's own, empty path."""
+
+_WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module")
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_UNCALLED = (nn.ModuleList, nn.ModuleDict)
+_ACTIVATION_HOMES = ("torch.nn.modules.activation", "transformers.activations")
+_ACTIVATION_NAME = re.compile(r"(activation|relu|gelu|silu|swish|mish)$", re.IGNORECASE)
+
+
+class Place(NamedTuple):
+    """A module and where it is. One that is shared has several places."""
+
+    path: str
+    module: nn.Module
+    parent: Place | None
+
+    def lineage(self) -> Iterator[Place]:
+        """This place and those around it, from the inside out."""
+        place: Place | None = self
+        while place is not None:
+            yield place
+            place = place.parent
+
+
+def checked_model(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, got {describe(model)}")
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and any(isinstance(m, fsdp.FullyShardedDataParallel) for m in model.modules()):
+        raise TypeError(
+            "FullyShardedDataParallel (FSDP1) flattens parameters and is not supported; "
+            "shard the model with torch.distributed.fsdp.fully_shard (FSDP2)"
+        )
+    return model
+
+
+def selectors(selection: Any, what: str) -> tuple[Selector, ...]:
+    """Check a selection. It is empty if it asks for nothing."""
+    parts = tuple(selection) if isinstance(selection, tuple | list) else (selection,)
+    for part in parts:
+        if not (isinstance(part, bool | str) or _is_module_class(part)):
+            raise TypeError(
+                f"{what} takes a bool, a module class, a name or glob, or a tuple of these; "
+                f"got {describe(part)}"
+            )
+    return tuple(part for part in parts if part is not False)
+
+
+def _is_module_class(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, nn.Module)
+
+
+def _wrapped(module: nn.Module) -> nn.Module | None:
+    names = ("module",) if isinstance(module, _PARALLEL) else _WRAPPED_AS
+    return next((module._modules[name] for name in names if name in module._modules), None)
+
+
+def places(model: nn.Module) -> list[Place]:
+    """Every module, parents first. A wrapper has the path of the module that it wraps."""
+    found = []
+    stack = [Place("", model, None)]
+    while stack:
+        place = stack.pop()
+        found.append(place)
+        if (inner := _wrapped(place.module)) is not None:
+            stack.append(Place(place.path, inner, place))
+            continue
+        for name, child in reversed(place.module._modules.items()):
+            if child is not None and all(child is not p.module for p in place.lineage()):
+                stack.append(Place(_join(place.path, name), child, place))
+    return found
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _matches(part: Selector, place: Place) -> bool:
+    if isinstance(part, type):
+        return isinstance(place.module, part)
+    return part is True or _named(str(part), place.path or ROOT_NAME)
+
+
+def _named(pattern: str, name: str) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+
+
+def pick_modules(
+    tree: list[Place], parts: Sequence[Selector], what: str | None = None
+) -> dict[str, Place]:
+    """The chosen modules by name, each once. With `what`, a part that picks none raises."""
+    real = [place for place in tree if _wrapped(place.module) is None]
+    chosen: set[str] = set()
+    for part in parts:
+        picked = _default(real) if part is True else [p for p in real if _matches(part, p)]
+        if what and not picked:
+            raise _no_match(what, part, [place.path or ROOT_NAME for place in real], real)
+        chosen.update(place.path for place in picked)
+    unique: dict[int, Place] = {}
+    for place in real:
+        if place.path in chosen:
+            if isinstance(place.module, _UNCALLED):  # It has no output, so its members stand in.
+                chosen.update(_join(place.path, name) for name in place.module._modules)
+            else:
+                unique.setdefault(id(place.module), place)
+    return {place.path or ROOT_NAME: place for place in unique.values()}
+
+
+def pick_parameters(
+    tree: list[Place], parts: Sequence[Selector], what: str | None = None
+) -> dict[str, nn.Parameter]:
+    """The chosen parameters by name, a tied one once. Choosing a module chooses all within it."""
+    every = [
+        (_join(place.path, name), parameter, place)
+        for place in tree
+        for name, parameter in place.module._parameters.items()
+        if parameter is not None
+    ]
+    chosen: set[int] = set()
+    for part in parts:
+        picked = [
+            id(parameter)
+            for name, parameter, place in every
+            if part is True
+            or (isinstance(part, str) and _named(part, name))
+            or any(_matches(part, p) for p in place.lineage() if p.path or isinstance(part, type))
+        ]
+        if what and not picked and part is not True:
+            owners = list({p.path: p for *_, place in every for p in place.lineage()}.values())
+            names = [name for name, *_ in every] + [p.path for p in owners if p.path]
+            raise _no_match(what, part, names, owners)
+        chosen.update(picked)
+    named = {}
+    for name, parameter, _ in every:
+        if id(parameter) in chosen:
+            chosen.remove(id(parameter))
+            named[name] = parameter
+    return named
+
+
+def _default(tree: list[Place]) -> list[Place]:
+    """The activation modules or, failing those, the blocks and the layers outside any block."""
+    if activations := [place for place in tree if _is_activation(place.module)]:
+        return activations
+    found: dict[str, Place] = {}
+    for place in tree:
+        outside = not any(p.path in found for p in place.lineage())
+        if place.path and outside and (_is_block(place) or _is_layer(place.module)):
+            found[place.path] = place
+    return list(found.values()) or tree[:1]
+
+
+def _is_activation(module: nn.Module) -> bool:
+    if isinstance(module, nn.MultiheadAttention):
+        return False
+    kind = type(module)
+    if any(base.__module__ in _ACTIVATION_HOMES for base in kind.__mro__):
+        return True
+    return not module._modules and _ACTIVATION_NAME.search(kind.__name__) is not None
+
+
+def _is_block(place: Place) -> bool:
+    if not place.module._modules or isinstance(place.module, _UNCALLED):
+        return False
+    holder = next(p.module for p in place.lineage() if p.path != place.path)
+    if isinstance(holder, _UNCALLED):
+        return True
+    return isinstance(holder, nn.Sequential) and not isinstance(place.module, nn.Sequential)
+
+
+def _is_layer(module: nn.Module) -> bool:
+    if isinstance(module, nn.ParameterList | nn.ParameterDict):
+        return False
+    if isinstance(module, nn.MultiheadAttention) or "parametrizations" in module._modules:
+        return True
+    return bool(module._parameters) and not module._modules
+
+
+def _no_match(what: str, part: Selector, names: list[str], among: list[Place]) -> ValueError:
+    wanted = part.__name__ if isinstance(part, type) else str(part)
+    if isinstance(part, type):
+        names = sorted({type(place.module).__name__ for place in among})
+    nearest = ", ".join(map(repr, difflib.get_close_matches(wanted, names, 5, 0))) or "none"
+    return ValueError(f"{what}: {wanted!r} matches nothing in the model; the nearest are {nearest}")

@@ -1,0 +1,124 @@
+"""The histograms that one logged step collects."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from fastev.arguments import Stamp
+from fastev.arrays import is_dtensor
+from fastev.events.pipeline import Output
+from fastev.histogram import Histogram
+from fastev.histogram.edges import DEFAULT
+from fastev.hooks.guard import Guard
+from fastev.recording import Recorder
+from fastev.recording.histograms import Request, reduce
+
+WEIGHTS, GRADS, ACTIVATIONS, UPDATES = "weights", "grads", "activations", "updates"
+LOSS_SCALE = "loss scale"
+
+
+class Key(NamedTuple):
+    kind: str
+    name: str
+    curve: str = ""  # Of an activation: "relu", "tanh" or "sigmoid".
+
+    @property
+    def tag(self) -> str:
+        return f"{self.kind}/{self.name}"
+
+
+Entry: TypeAlias = tuple[Key, torch.Tensor]
+Report: TypeAlias = Callable[[dict[Key, Histogram]], Iterable[Output]]
+
+
+class Sheet(abc.ABC):
+    """Values that are added under one key merge. Keys keep the order of their first use."""
+
+    def __init__(self, guard: Guard) -> None:
+        self.keys: dict[Key, None] = {}
+        self._guard = guard
+
+    def add(self, entries: list[Entry]) -> None:
+        """Take the values as they are now."""
+        self.keys.update((key, None) for key, _ in entries)
+        self._count(entries)
+
+    def absorb(self, other: Sheet) -> None:
+        """Take over what another sheet of the same kind has collected."""
+        self.keys.update(other.keys)
+        self._merge(other)
+
+    def publish(self, report: Report, stamp: Stamp) -> None:
+        """Have `report` called in the background, and what it returns written."""
+        self._publish(report, stamp)
+
+    @abc.abstractmethod
+    def _count(self, entries: list[Entry]) -> None: ...
+
+    @abc.abstractmethod
+    def _merge(self, other: Sheet) -> None: ...
+
+    @abc.abstractmethod
+    def _publish(self, report: Report, stamp: Stamp) -> None: ...
+
+
+class LocalSheet(Sheet):
+    """This process's view. Histograms merge in the background, which alone touches `_found`."""
+
+    def __init__(self, guard: Guard, recorder: Recorder) -> None:
+        super().__init__(guard)
+        self._recorder = recorder
+        self._found: dict[Key, Histogram] = {}
+
+    def _count(self, entries: list[Entry]) -> None:
+        requests = []
+        for key, values in entries:
+            if is_dtensor(values):
+                self._guard.warn_once(
+                    "watch logs only this rank's part of each DTensor; to merge the parts, call it "
+                    "on every rank, after sharding the model and without distributed=False"
+                )
+            then = functools.partial(_merge_into, self._found, key)
+            requests.append(Request(key.tag, values, then, zoom=key.kind == WEIGHTS))
+        try:
+            reduce(self._recorder, requests, _UNUSED, DEFAULT)
+        except (TypeError, ValueError) as error:  # None was counted, so find the culprits.
+            if len(entries) == 1:
+                self._guard.failed(requests[0].tag, error)
+            else:
+                for entry in entries:
+                    self._count([entry])
+
+    def _merge(self, other: Sheet) -> None:
+        assert isinstance(other, LocalSheet)
+        found, more = self._found, other._found
+
+        def merge() -> tuple[()]:
+            for key, histogram in more.items():
+                _merge_into(found, key, histogram)
+            return ()
+
+        self._recorder.defer("watch", merge, _UNUSED)
+
+    def _publish(self, report: Report, stamp: Stamp) -> None:
+        keys, found = list(self.keys), self._found
+        self._recorder.defer(
+            "watch",
+            lambda: report({key: found[key] for key in keys if key in found}),
+            stamp,
+            len(keys) * DEFAULT.values.nbytes,
+        )
+
+
+_UNUSED = Stamp(0, 0.0)
+"""For jobs that write nothing."""
+
+
+def _merge_into(found: dict[Key, Histogram], key: Key, histogram: Histogram) -> tuple[()]:
+    found[key] = found[key] + histogram if key in found else histogram
+    return ()

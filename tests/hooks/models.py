@@ -1,0 +1,57 @@
+"""Small models, a training loop, and numpy's view of what should have been logged."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from tests.histogram.oracle import EDGES
+from tests.readers import histograms, occupied
+
+
+def mlp(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
+
+
+def batch(seed=0, rows=5):
+    return torch.randn(rows, 6, generator=torch.Generator().manual_seed(seed))
+
+
+def sgd(model, **options):
+    return torch.optim.SGD(model.parameters(), lr=0.1, **options)
+
+
+def train(model, optimizer, steps, call=None):
+    for step in range(steps):
+        optimizer.zero_grad()
+        (call or model)(batch(step)).square().mean().backward()
+        optimizer.step()
+
+
+def steps(run):
+    """{tag: [step, ...]} of the histograms."""
+    return {tag: [step for step, _ in points] for tag, points in histograms(run).items()}
+
+
+def names(run, kind):
+    return {tag.removeprefix(f"{kind}/") for tag in histograms(run) if tag.startswith(f"{kind}/")}
+
+
+def logged(run):
+    """{(tag, step): HistogramProto}"""
+    return {(tag, step): one for tag, points in histograms(run).items() for step, one in points}
+
+
+def flat(*tensors):
+    return np.concatenate([t.detach().to_dense().double().numpy().ravel() for t in tensors])
+
+
+def assert_holds(proto, *tensors, fine=False):
+    """The histogram is exactly that of the tensors' finite values, on default edges or its own."""
+    values = flat(*tensors)
+    values = values[np.isfinite(values)]
+    assert (proto.num, proto.min, proto.max) == (values.size, values.min(), values.max())
+    assert abs(proto.sum - values.sum()) <= 1e-6 * np.abs(values).sum()
+    edges = np.array(proto.bucket_limit) if fine else EDGES
+    counts = np.histogram(values, edges)[0]
+    assert occupied(proto) == {limit: n for limit, n in zip(edges[1:], counts, strict=True) if n}
