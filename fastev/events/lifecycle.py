@@ -36,7 +36,7 @@ def register(pipeline: Pipeline) -> None:
             threading._register_atexit(_main_thread_ended)  # type: ignore[attr-defined]
 
 
-def in_child_process() -> bool:
+def _in_child_process() -> bool:
     module = sys.modules.get("multiprocessing")
     return module is not None and module.parent_process() is not None
 
@@ -47,7 +47,8 @@ def _alive() -> list[Pipeline]:
 
 def _main_thread_ended() -> None:
     for pipeline in _alive():
-        pipeline.drain()
+        if not pipeline.drain() and _in_child_process():
+            pipeline.close()  # For its warning, since a child may not get to `atexit`.
 
 
 def _process_ends() -> None:

@@ -56,7 +56,9 @@ class Outbox:
     def __init__(self, store: Store, where: str, limit: int, timeout: float) -> None:
         self.store = store
         self.worker = Worker("store", self._step)
-        self.failures = 0
+        self.owner: object = None  # Kept alive by the storing thread, so that exit finds it.
+        self.attempts = 0
+        self.last_failed_attempt = 0
         self._where = where
         self._limit = limit
         self._timeout = timeout
@@ -71,6 +73,7 @@ class Outbox:
         self._writing_since: float | None = None
         self._outage: str | None = None
         self._retry_at = 0.0
+        self._hurry = False
         self._back_off = _FIRST_RETRY
         self._dropped = 0
         self._last_used = 0.0
@@ -102,7 +105,7 @@ class Outbox:
         return f"{waiting:,} events are not written yet{dropped}"
 
     def retry_now(self) -> None:
-        self._retry_at = 0.0
+        self._hurry = True
         self.worker.wake()
 
     def add(self, entries: list[Entry]) -> None:
@@ -148,7 +151,7 @@ class Outbox:
 
     def _step(self, stay: bool) -> float | None:
         while self._batch or self._take_batch():
-            if (wait := self._retry_at - time.monotonic()) > 0:
+            if (wait := self._retry_at - time.monotonic()) > 0 and not self._hurry:
                 return wait
             entry = self._batch[0]
             if isinstance(entry, Barrier):
@@ -203,6 +206,8 @@ class Outbox:
 
     def _write(self, entry: Records | Asset) -> bool:
         """Whether we are done with this entry."""
+        self._hurry = False
+        self.attempts += 1
         self._writing_since = time.monotonic()
         try:
             if isinstance(entry, Records):
@@ -216,7 +221,7 @@ class Outbox:
             self._retry_at = time.monotonic() + self._back_off
             self._back_off = min(2 * self._back_off, _LAST_RETRY)
             self._begin_outage(f"{type(error).__name__}: {error}")
-            self.failures += 1
+            self.last_failed_attempt = self.attempts
             return False
         self._succeeded()
         return True
@@ -238,7 +243,7 @@ class Outbox:
     def _succeeded(self) -> None:
         self._writing_since = None
         self._outage = None
-        self._back_off = _FIRST_RETRY
+        self._retry_at, self._back_off = 0.0, _FIRST_RETRY
         if self._dropped:
             with self._lock:
                 dropped, self._dropped = self._dropped, 0

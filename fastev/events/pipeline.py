@@ -39,7 +39,7 @@ Output: TypeAlias = Summary | Event | Asset
 
 _TICK = 0.2
 _POLL = 0.005
-_LAST_TRY_SECONDS = 2.0
+_BRIEF_TRY_SECONDS = 2.0
 _SCALAR_BYTES, _JOB_BYTES = 200, 1000
 _MAX_QUEUED = 1 << 15
 _URGENT_BYTES = 1 << 15
@@ -77,6 +77,7 @@ class Pipeline:
         self._job_bytes = 0
         self._buffers = BufferPool()
         self._outbox = Outbox(where.store(purge_step), where.root, self._limit, where.timeout)
+        self._outbox.owner = self
         self._worker = Worker("encode", self._step)
         self._encoding = False
         self._open = False
@@ -120,26 +121,29 @@ class Pipeline:
 
     def flush(self, strict: bool = False) -> None:
         """Wait until all that was logged is stored, unless the store gathers events."""
-        if strict or not self._outbox.outage():
-            if not self._outbox.store.linger:
-                self._settle(closing=False, retry=strict)
-            if strict and (cause := self._outbox.outage()):
-                raise OSError(self._complaint(cause))
-
-    def drain(self) -> None:
-        """Store all that was logged, also where the store gathers events."""
-        if not self._settle(closing=False, retry=True) and lifecycle.in_child_process():
-            self.close()  # For its warning, since `atexit` may not run.
+        if not self._outbox.store.linger:
+            self._settle(closing=False, last_try=self._brief_try if strict else None)
+        if strict and (cause := self._outbox.outage()):
+            raise OSError(self._complaint(cause))
 
     def close(self, strict: bool = False) -> None:
         """Store all that was logged, and give up files, threads and buffers."""
-        if self._settle(closing=True, retry=True):
+        if self._settle(closing=True, last_try=self._brief_try):
             self._worker.join(_TICK / 4)
             self._outbox.worker.join(_TICK / 4)
         elif _can_wait() and (cause := self._outbox.outage()):
             if strict:
                 raise OSError(self._complaint(cause))
             warn(self._complaint(cause))
+
+    def drain(self) -> bool:
+        """Before the process ends, store all that was logged. Say whether that worked."""
+        patience = _BRIEF_TRY_SECONDS if self._outbox.stalled else self.destination.timeout
+        return self._settle(closing=False, last_try=patience)
+
+    @property
+    def _brief_try(self) -> float:
+        return 0.0 if self._outbox.stalled else _BRIEF_TRY_SECONDS
 
     @property
     def _encoded(self) -> bool:
@@ -148,20 +152,20 @@ class Pipeline:
     def _complaint(self, cause: str) -> str:
         return f"cannot write to {self.destination.root} ({cause}): {self._outbox.losses()}"
 
-    def _settle(self, closing: bool, retry: bool = False) -> bool:
+    def _settle(self, closing: bool, last_try: float | None = None) -> bool:
         """Wait until all is stored or there is an outage, and say whether all is stored.
 
-        With `retry`, an outage that is already known gets one more brief attempt.
+        An outage that is already known gets one more attempt, of up to `last_try` seconds.
         """
         outbox = self._outbox
         if self._encoded and outbox.empty and not (closing and self._open):
             return _can_wait()
-        failures, patience = outbox.failures, 0.0
+        attempts, deadline = outbox.attempts, 0.0
         if outbox.outage():
-            if not retry:
+            if last_try is None:
                 self._worker.wake()
                 return False
-            patience = time.monotonic() + _LAST_TRY_SECONDS
+            deadline = time.monotonic() + last_try
             outbox.retry_now()
         barrier = Barrier(closing)
         self.queue.append(barrier)
@@ -169,9 +173,9 @@ class Pipeline:
         while _can_wait():
             if barrier.passed.acquire(timeout=_POLL):
                 return True
-            hopeless = outbox.failures > failures or outbox.stalled or time.monotonic() > patience
-            # What `close` reports as unwritten is counted in the outbox, so let it get there.
-            if outbox.outage() and hopeless and (barrier.encoded or not retry):
+            hopeless = outbox.last_failed_attempt > attempts or time.monotonic() > deadline
+            # What is reported as unwritten is counted in the outbox, so let it get there.
+            if outbox.outage() and hopeless and (barrier.encoded or last_try is None):
                 break
         return False
 
