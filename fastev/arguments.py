@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 import time
 from typing import Any, NamedTuple
 
-from fastev.arrays import describe, to_float
+from fastev.arrays import describe, is_tensor, to_float, to_numpy
 
 STEP_LIMIT = 2**63
 
@@ -62,3 +63,45 @@ def items(mapping: Any, what: str) -> list[tuple[Any, Any]]:
     if not hasattr(mapping, "items"):
         raise TypeError(f"{what} must be a mapping such as a dict, got {describe(mapping)}")
     return list(mapping.items())
+
+
+def positive_float(value: Any, what: str) -> float:
+    try:
+        number = to_float(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{what} must be a positive number, got {describe(value)}") from None
+    if not 0 < number < math.inf:
+        raise ValueError(f"{what} must be a positive number, got {number}")
+    return number
+
+
+def value_count(values: Any) -> int:
+    """How many values an array or tensor has, without making a sparse or expanded one dense."""
+    if is_tensor(values):
+        return values.numel()
+    return math.prod(getattr(values, "shape", (0,)))
+
+
+def label_text(label: Any) -> str:
+    """Any value as the user would read it: a tensor that holds 3 gives "3"."""
+    if is_tensor(label):
+        label = to_numpy(label)
+    return tag_text(label if isinstance(label, bytes) else str(label))
+
+
+def entries(values: Any, what: str) -> list[Any]:
+    """The entries of a sequence, or the rows of an array, tensor or table."""
+    if hasattr(values, "__array__"):
+        values = to_numpy(values)
+    if not isinstance(values, str | bytes):
+        with contextlib.suppress(TypeError):
+            return list(values)
+    raise TypeError(f"{what} must be a list, an array or a tensor, got {describe(values)}")
+
+
+def labels_for(count: int, labels: Any, what: str) -> list[str]:
+    """The text of one label for each of `count` things."""
+    texts = [labels] if isinstance(labels, str) else entries(labels, what)
+    if len(texts) != count:
+        raise ValueError(f"expected {count} {what}, got {len(texts)}")
+    return [label_text(text) for text in texts]

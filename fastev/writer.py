@@ -1,13 +1,17 @@
-"""`SummaryWriter`: signatures and docstrings. The work is done in `fastev.recording`."""
+"""`SummaryWriter`: signatures and docstrings. The work is done in `fastev.recording`.
+
+All but scalars, histograms and text import their modules on first use, so that importing is quick.
+"""
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from time import time
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fastev.arguments import (
     STEP_LIMIT,
@@ -23,13 +27,16 @@ from fastev.diagnostics import naming
 from fastev.directories import default_dir
 from fastev.events.destination import Destination
 from fastev.events.pipeline import Pipeline
-from fastev.histogram.edges import Bins, parse_bins
+from fastev.histogram.edges import DEFAULT, Bins, parse_bins
 from fastev.recording import Recorder
 from fastev.recording.histograms import log_histograms
 from fastev.recording.recorder import check_event_size
 from fastev.recording.scalars import log_scalars, log_tensor_scalar
 from fastev.summaries import text
 from fastev.summaries.histograms import raw_histogram_summary
+
+if TYPE_CHECKING:
+    from fastev.recording.file_writer import FileWriter
 
 _Self = TypeVar("_Self", bound="SummaryWriter")
 
@@ -52,6 +59,8 @@ class SummaryWriter:
         strict: Make `flush` and `close` raise `OSError` in a storage outage, instead of warning.
         storage_timeout: After how many seconds without an answer storage counts as out.
     """
+
+    _default_bins: Any = None
 
     def __init__(
         self,
@@ -87,7 +96,8 @@ class SummaryWriter:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the same settings and logs to a file of its own."""
-        state = {k: v for k, v in vars(self).items() if k not in ("_recorder", "_series")}
+        connected = ("_recorder", "_series", "file_writer")
+        state = {k: v for k, v in vars(self).items() if k not in connected}
         return {**state, "_pipeline": (self._pipeline.destination, os.getpid())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -104,6 +114,30 @@ class SummaryWriter:
     def get_logdir(self) -> str | os.PathLike[str]:
         """The log directory, as it was given."""
         return self.log_dir
+
+    @functools.cached_property
+    def logdir(self) -> str | os.PathLike[str]:
+        """tensorboardX's name for `log_dir`."""
+        return self.log_dir
+
+    @functools.cached_property
+    def file_writer(self) -> FileWriter:
+        """Takes ready-made messages of any library, through `add_summary` and `add_event`."""
+        from fastev.recording.file_writer import FileWriter
+
+        return FileWriter(self._recorder, str(self.log_dir), self._strict)
+
+    def _get_file_writer(self) -> FileWriter:
+        return self.file_writer
+
+    @property
+    def default_bins(self) -> Any:
+        """The edges that `bins="tensorflow"` stands for. Assign to it to change them."""
+        return DEFAULT.values[1:-1].tolist() if self._default_bins is None else self._default_bins
+
+    @default_bins.setter
+    def default_bins(self, bins: Any) -> None:
+        self._default_bins = bins
 
     def flush(self) -> None:
         """Return once all that was logged is with the operating system.
@@ -164,6 +198,45 @@ class SummaryWriter:
         scalars = [("", tag, value) for tag, value in items(metrics, "metrics")]
         log_scalars(self._recorder, scalars, stamp(global_step, walltime))
 
+    def add_scalars(
+        self,
+        main_tag: str,
+        tag_scalar_dict: Mapping[Any, Any],
+        global_step: int | None = None,
+        walltime: float | None = None,
+    ) -> None:
+        """Log several curves for one chart, each in the sub-run `<main_tag>_<key>`."""
+        from fastev.recording.runs import log_scalar_group
+
+        with naming(main_tag):
+            when = stamp(global_step, walltime)
+        log_scalar_group(self._recorder, main_tag, tag_scalar_dict, when)
+
+    def add_hparams(
+        self,
+        hparam_dict: Any,
+        metric_dict: Mapping[str, Any],
+        hparam_domain_discrete: Mapping[str, Any] | None = None,
+        run_name: str | os.PathLike[str] | None = None,
+        global_step: int | None = None,
+    ) -> None:
+        """Log a row for the HParams dashboard.
+
+        Args:
+            hparam_dict: A mapping, namespace or dataclass. Nested keys are joined by "/", None is
+                left out, and what is no number or bool becomes text.
+            metric_dict: Scalars to show beside them.
+            hparam_domain_discrete: Has no effect: TensorBoard infers domains from all runs.
+            run_name: The sub-run, by default the time. "." is this run itself.
+        """
+        from fastev.recording.runs import log_hparams
+
+        with naming("hparams"):
+            when = stamp(global_step)
+        log_hparams(
+            self._recorder, hparam_dict, metric_dict, hparam_domain_discrete, run_name, when
+        )
+
     def add_histogram(
         self,
         tag: str,
@@ -202,6 +275,8 @@ class SummaryWriter:
         self, global_step: Any, bins: Any, walltime: Any, max_bins: Any
     ) -> tuple[Stamp, Bins, int | None]:
         most = None if max_bins is None else positive_int(max_bins, "max_bins")
+        if self._default_bins is not None and isinstance(bins, str) and bins == "tensorflow":
+            bins = self._default_bins
         return stamp(global_step, walltime), parse_bins(bins), most
 
     def add_histogram_raw(
@@ -245,3 +320,273 @@ class SummaryWriter:
             self._recorder.write(
                 tag, text.text_summary(tag, markdown), stamp(global_step, walltime)
             )
+
+    def add_image(
+        self,
+        tag: str,
+        img_tensor: Any,
+        global_step: int | None = None,
+        walltime: float | None = None,
+        dataformats: str = "CHW",
+    ) -> None:
+        """Log a grey, RGB or RGBA picture: integers from 0 to 255, or floats from 0 to 1.
+
+        Values outside that range are clipped. `dataformats` is the order of the axes.
+        """
+        from fastev.recording.images import log_images
+
+        with naming(tag):
+            log_images(self._recorder, tag, img_tensor, stamp(global_step, walltime), dataformats)
+
+    def add_images(
+        self,
+        tag: str,
+        img_tensor: Any,
+        global_step: int | None = None,
+        walltime: float | None = None,
+        dataformats: str = "NCHW",
+        *,
+        columns: int = 8,
+        normalize: bool = False,
+        captions: Any = None,
+    ) -> None:
+        """Log a batch or list of pictures as one grid. Values are read as in `add_image`.
+
+        Args:
+            columns: The most pictures in a row.
+            normalize: Stretch the batch's least and greatest values to black and white.
+            captions: A text or number to write below each picture.
+        """
+        from fastev.recording.images import log_images
+
+        with naming(tag):
+            when = stamp(global_step, walltime)
+            options = dataformats, columns, normalize, captions
+            log_images(self._recorder, tag, img_tensor, when, *options)
+
+    def add_image_with_boxes(
+        self,
+        tag: str,
+        img_tensor: Any,
+        box_tensor: Any,
+        global_step: int | None = None,
+        walltime: float | None = None,
+        rescale: float = 1,
+        dataformats: str = "CHW",
+        labels: Any = None,
+    ) -> None:
+        """Log a picture with a box for each row (xmin, ymin, xmax, ymax), in pixels.
+
+        `labels` has a text for each box, and `rescale` resizes the result.
+        """
+        from fastev.recording.images import log_boxes
+
+        with naming(tag):
+            when, options = stamp(global_step, walltime), (rescale, dataformats, labels)
+            log_boxes(self._recorder, tag, img_tensor, box_tensor, when, *options)
+
+    def add_feature_maps(
+        self,
+        tag: str,
+        tensor: Any,
+        global_step: int | None = None,
+        walltime: float | None = None,
+    ) -> None:
+        """Log the channels of a (C, H, W) output, or of the first sample of a batch, as a grid.
+
+        Each channel is stretched from its own least value to its greatest.
+        """
+        from fastev.recording.images import log_feature_maps
+
+        with naming(tag):
+            log_feature_maps(self._recorder, tag, tensor, stamp(global_step, walltime))
+
+    def add_figure(
+        self,
+        tag: str,
+        figure: Any,
+        global_step: int | None = None,
+        close: bool = True,
+        walltime: float | None = None,
+    ) -> None:
+        """Log a matplotlib figure or a list of them, and close them unless told not to."""
+        from fastev.recording.images import log_figures
+
+        with naming(tag):
+            log_figures(self._recorder, tag, figure, stamp(global_step, walltime), close)
+
+    def add_video(
+        self,
+        tag: str,
+        vid_tensor: Any,
+        global_step: int | None = None,
+        fps: float = 4,
+        walltime: float | None = None,
+    ) -> None:
+        """Log (N, T, C, H, W) clips side by side as a GIF. Values are read as in `add_image`."""
+        from fastev.recording.images import log_video
+
+        with naming(tag):
+            log_video(self._recorder, tag, vid_tensor, stamp(global_step, walltime), fps)
+
+    def add_audio(
+        self,
+        tag: str,
+        snd_tensor: Any,
+        global_step: int | None = None,
+        sample_rate: int = 44100,
+        walltime: float | None = None,
+    ) -> None:
+        """Log mono (L,) or stereo (2, L) or (L, 2) sound: floats from -1 to 1, or integer PCM."""
+        from fastev.recording.plugins import log_audio
+
+        with naming(tag):
+            log_audio(self._recorder, tag, snd_tensor, stamp(global_step, walltime), sample_rate)
+
+    def add_graph(
+        self,
+        model: Any,
+        input_to_model: Any = None,
+        verbose: bool = False,
+        use_strict_trace: bool = True,
+    ) -> None:
+        """Log the modules, ops and shapes of one forward pass of a torch model, in eval mode.
+
+        Modes, buffers and the random state are left as they were.
+
+        Args:
+            input_to_model: One input, a tuple of positional ones or a dict of keyword ones.
+                For a dict that is itself the input, give `(inputs,)`.
+            verbose: Also print the nodes.
+            use_strict_trace: Has no effect, since nothing is traced.
+        """
+        from fastev.recording.graphs import log_graph
+
+        log_graph(self._recorder, model, input_to_model, verbose)
+
+    def add_onnx_graph(self, prototxt: Any) -> None:
+        """Log the graph of an ONNX model, given as a path, a file or a `ModelProto`."""
+        from fastev.recording.plugins import log_onnx_graph
+
+        with naming("graph"):
+            log_onnx_graph(self._recorder, prototxt)
+
+    def add_embedding(
+        self,
+        mat: Any,
+        metadata: Any = None,
+        label_img: Any = None,
+        global_step: int | None = None,
+        tag: str = "default",
+        metadata_header: Sequence[str] | None = None,
+    ) -> None:
+        """Log N points for the projector, beside those that the directory already has.
+
+        Args:
+            mat: A row of features for each point.
+            metadata: A label for each point, or with `metadata_header` a row of them.
+            label_img: (N, C, H, W) thumbnails, read as in `add_image`.
+        """
+        from fastev.recording.embeddings import log_embedding
+
+        with naming(tag):
+            when = stamp(global_step)
+            log_embedding(self._recorder, tag, mat, metadata, metadata_header, label_img, when)
+
+    def add_pr_curve(
+        self,
+        tag: str,
+        labels: Any,
+        predictions: Any,
+        global_step: int | None = None,
+        num_thresholds: int = 127,
+        weights: Any = None,
+        walltime: float | None = None,
+    ) -> None:
+        """Log the precision and recall of probabilities against labels of 0 or 1."""
+        from fastev.recording.plugins import log_pr_curve
+
+        with naming(tag):
+            when = stamp(global_step, walltime)
+            log_pr_curve(self._recorder, tag, labels, predictions, weights, num_thresholds, when)
+
+    def add_pr_curve_raw(
+        self,
+        tag: str,
+        true_positive_counts: Any,
+        false_positive_counts: Any,
+        true_negative_counts: Any,
+        false_negative_counts: Any,
+        precision: Any,
+        recall: Any,
+        global_step: int | None = None,
+        num_thresholds: int = 127,
+        weights: Any = None,
+        walltime: float | None = None,
+    ) -> None:
+        """Log a curve that is already counted, at evenly spaced thresholds from 0 to 1.
+
+        `num_thresholds` and `weights` have no effect.
+        """
+        from fastev.recording.plugins import log_raw_pr_curve
+
+        positives = [true_positive_counts, false_positive_counts]
+        rows = [*positives, true_negative_counts, false_negative_counts, precision, recall]
+        with naming(tag):
+            log_raw_pr_curve(self._recorder, tag, rows, stamp(global_step, walltime))
+
+    def add_custom_scalars(self, layout: Mapping[str, Mapping[str, Any]]) -> None:
+        """Add charts to the Custom Scalars dashboard.
+
+        `layout` is `{category: {title: chart}}`, where a chart is `["Multiline", tags]` or
+        `["Margin", [value, lower, upper]]`. Multiline tags may be regular expressions.
+        """
+        from fastev.recording.plugins import log_layout
+
+        with naming("custom scalars"):
+            log_layout(self._recorder, layout)
+
+    def add_custom_scalars_multilinechart(
+        self, tags: Sequence[str], category: str = "default", title: str = "untitled"
+    ) -> None:
+        """Add a chart with a line for each of these scalars."""
+        self.add_custom_scalars({category: {title: ["Multiline", tags]}})
+
+    def add_custom_scalars_marginchart(
+        self, tags: Sequence[str], category: str = "default", title: str = "untitled"
+    ) -> None:
+        """Add a chart of the first scalar, in a band from the second to the third."""
+        self.add_custom_scalars({category: {title: ["Margin", tags]}})
+
+    def add_mesh(
+        self,
+        tag: str,
+        vertices: Any,
+        colors: Any = None,
+        faces: Any = None,
+        config_dict: Mapping[str, Any] | None = None,
+        global_step: int | None = None,
+        walltime: float | None = None,
+    ) -> None:
+        """Log point clouds or meshes, each array of shape (B, N, 3) or (N, 3).
+
+        `colors` run from 0 to 255, `faces` index the vertices, and `config_dict` is for three.js.
+        """
+        from fastev.recording.plugins import log_mesh
+
+        with naming(tag):
+            when = stamp(global_step, walltime)
+            log_mesh(self._recorder, tag, vertices, colors, faces, config_dict, when)
+
+    def add_tensor(
+        self,
+        tag: str,
+        tensor: Any,
+        global_step: int | None = None,
+        walltime: float | None = None,
+    ) -> None:
+        """Log an array or tensor whole, for scripts to read. No dashboard shows it."""
+        from fastev.recording.plugins import log_tensor
+
+        with naming(tag):
+            log_tensor(self._recorder, tag, tensor, stamp(global_step, walltime))

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from fastev._proto.wire_pb2 import Event, Summary
 from fastev.arguments import Stamp, tag_text
+from fastev.arrays import Array
 from fastev.diagnostics import warn
 from fastev.events.pipeline import Job, Output, Pipeline
 from fastev.events.records import MAX_EVENT_BYTES
 from fastev.events.scalars import Series, series
+from fastev.events.store import Asset
 
 MAX_TAGS = 1 << 14
 """How many tags are remembered. Past that the memory starts afresh, so it stays bounded."""
+
+_POOL_FROM = 1 << 15
+_ALIGNMENT = 64
 
 
 class Recorder:
@@ -25,8 +33,11 @@ class Recorder:
         """Scalar tags of the main run that have been checked."""
         self.nonfinite_tags: set[str] = set()
         """Histograms that have had a NaN or an infinity. Used in the background only."""
+        self.charts: dict[object, Any] = {}
+        """The custom scalar charts so far."""
+        self._run_series: dict[tuple[str, str], Series] = {}
         self._kinds: dict[tuple[str, str], str] = {}
-        self._said: set[object] = set()
+        self._seen: set[object] = set()
 
     def tag(self, tag: Any, kind: str, run: str = "") -> str:
         """Check a tag, and warn if it has been used for another kind of data."""
@@ -36,6 +47,7 @@ class Recorder:
             if len(self._kinds) >= MAX_TAGS:
                 self._kinds.clear()
                 self.series.clear()
+                self._run_series.clear()
             self._kinds[run, text] = kind
         elif known != kind:
             self.warn_once(
@@ -46,19 +58,29 @@ class Recorder:
 
     def scalar_series(self, tag: Any, run: str = "") -> Series:
         """Check a scalar's tag."""
-        found = self.series.get(tag) if type(tag) is str and not run else None
+        found = None
+        if type(tag) is str:
+            found = self._run_series.get((run, tag)) if run else self.series.get(tag)
         if found is None:
             text = self.tag(tag, "scalar", run)
             found = series(run, text)
-            if not run:
+            if run:
+                self._run_series[run, text] = found
+            else:
                 self.series[text] = found
         return found
 
+    def first_time(self, key: object) -> bool:
+        """Whether this is the first call with `key`."""
+        if key in self._seen:
+            return False
+        if len(self._seen) >= MAX_TAGS:
+            self._seen.clear()
+        self._seen.add(key)
+        return True
+
     def warn_once(self, message: str) -> None:
-        if message not in self._said:
-            if len(self._said) >= MAX_TAGS:
-                self._said.clear()
-            self._said.add(message)
+        if self.first_time(message):
             warn(message)
 
     def defer(
@@ -75,9 +97,45 @@ class Recorder:
         """
         self.pipeline.submit(Job(tag, build, stamp.step, stamp.wall_time, run, nbytes))
 
+    def defer_arrays(
+        self,
+        tag: str,
+        build: Callable[..., Iterable[Output]],
+        arrays: Sequence[Array],
+        stamp: Stamp,
+        nbytes: int = 0,
+    ) -> None:
+        """Write what `build(*arrays)` returns for the arrays as they are now.
+
+        It runs in the background on copies, or here if the backlog has no room for them.
+        """
+        sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays]
+        if sum(sizes) < _POOL_FROM:
+            copies = [array.copy() for array in arrays]
+            self.defer(tag, lambda: build(*copies), stamp, nbytes + sum(sizes))
+        elif buffer := self.pipeline.borrow(sum(sizes)):
+            starts = itertools.accumulate([0, *sizes[:-1]])
+            copies = [
+                _copy(a, buffer.data[start:]) for a, start in zip(arrays, starts, strict=True)
+            ]
+            self.pipeline.submit(Job(tag, lambda: build(*copies), *stamp, "", nbytes, buffer))
+        else:
+            built = list(build(*arrays))
+            nbytes = sum(len(o.data) if isinstance(o, Asset) else o.ByteSize() for o in built)
+            self.defer(tag, lambda: built, stamp, nbytes)
+
     def write(self, tag: str, message: Summary | Event, stamp: Stamp, run: str = "") -> None:
         """Write a finished message."""
         self.defer(tag, lambda: (message,), stamp, message.ByteSize(), run)
+
+
+def _copy(array: Array, memory: Array) -> Array:
+    """A copy in the same order of memory, which is the quickest to make."""
+    axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    source = array.transpose(axes)
+    copy = np.ndarray(source.shape, source.dtype, memory)
+    np.copyto(copy, source)
+    return copy.transpose([axes.index(axis) for axis in range(array.ndim)])
 
 
 def check_event_size(nbytes: int) -> None:

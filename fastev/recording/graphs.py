@@ -1,0 +1,144 @@
+"""Logging a model's graph, by a forward pass that leaves no trace on the model."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastev.arguments import stamp
+from fastev.arrays import describe
+from fastev.recording.observer import observe
+from fastev.recording.recorder import Recorder
+from fastev.summaries.graphs import graph_event
+
+
+def log_graph(recorder: Recorder, model: Any, given: Any, verbose: bool) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"cannot log 'graph': expected a torch.nn.Module, got {describe(model)}")
+    model = _unwrapped(model)
+    try:
+        with _same_random_state(model), _left_as_it_was(model), _uncompiled():
+            args, kwargs, named = _arguments(model, _copied(given, model))
+            nodes = observe(model, named, lambda: model(*args, **kwargs))
+    except Exception as error:  # The model's own, so its traceback is kept.
+        raise ValueError(
+            f"cannot log 'graph': {type(model).__name__} failed on {describe(given)} "
+            f"({type(error).__name__}: {error}); input_to_model takes one input, a tuple of "
+            "positional ones or a dict of keyword ones"
+        ) from error
+    if verbose:
+        for node in nodes:
+            print(f"{node.name} = {node.op}({', '.join(node.inputs)}) -> {node.shapes}")
+    recorder.write("graph", graph_event(nodes), stamp(None))
+
+
+def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """Without the wrappers whose `forward` would start threads or wait for other ranks."""
+    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    compiled = getattr(model, "_orig_mod", None)
+    return _unwrapped(compiled) if isinstance(compiled, torch.nn.Module) else model
+
+
+def _uncompiled() -> contextlib.AbstractContextManager[Any]:
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()
+
+
+def _copied(value: Any, model: torch.nn.Module) -> Any:
+    """Inputs that the model may overwrite, with arrays as tensors like the model's own."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, np.ndarray):
+        tensor, weight = torch.from_numpy(value.copy()), next(model.parameters(), torch.empty(0))
+        both_float = tensor.is_floating_point() and weight.is_floating_point()
+        return tensor.to(weight.device, weight.dtype if both_float else None)
+    if type(value) in (list, tuple):
+        return type(value)(_copied(part, model) for part in value)
+    if type(value) is dict:
+        return {key: _copied(part, model) for key, part in value.items()}
+    return value
+
+
+def _arguments(
+    model: torch.nn.Module, given: Any
+) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]:
+    """The positional and keyword arguments that `given` stands for, and all of them by name.
+
+    A sequence or mapping is spread out if `forward` can take it so, and otherwise is one argument.
+    """
+    try:
+        signature = inspect.signature(model.forward)
+    except ValueError:  # TorchScript's has none.
+        signature = inspect.signature(lambda *input: None)
+    readings: list[tuple[tuple[Any, ...], dict[str, Any]]] = [((given,), {})]
+    if given is None or isinstance(given, list | tuple):
+        readings.insert(0, (tuple(given or ()), {}))
+    elif isinstance(given, Mapping):
+        names_one = any(key in signature.parameters for key in given)
+        readings.insert(0 if names_one else 1, ((), dict(given)))
+    for args, kwargs in readings:
+        with contextlib.suppress(TypeError):
+            return args, kwargs, dict(signature.bind(*args, **kwargs).arguments)
+    return *readings[0], {}  # The call will say what is wrong.
+
+
+@contextlib.contextmanager
+def _left_as_it_was(model: torch.nn.Module) -> Iterator[None]:
+    """Run in eval mode on copies of the buffers, then put back buffers and attributes together.
+
+    `eval()` is not called, because an override of it may do more, such as merging weights.
+    """
+    saved = [(m, dict(vars(m)), dict(m._buffers.items()), m.training) for m in model.modules()]
+    weights = {id(module): _weights(module) for module, *_ in saved}
+    copies = {id(b): b.clone() for b in model.buffers() if not torch.nn.parameter.is_lazy(b)}
+    try:
+        for module, _, buffers, _ in saved:
+            module.training = False
+            for name, buffer in buffers.items():
+                module._buffers[name] = copies.get(id(buffer), buffer)
+        yield
+    finally:
+        for module, attributes, buffers, training in saved:
+            if _weights(module) == weights[id(module)]:  # A module that built itself stays built.
+                vars(module).clear()
+                vars(module).update(attributes)
+                for name in {name for name, _ in module._buffers.items()} - set(buffers):
+                    del module._buffers[name]
+            for name, buffer in buffers.items():
+                module._buffers[name] = buffer
+            module.training = training
+
+
+def _weights(module: torch.nn.Module) -> list[tuple[str, bool]]:
+    state = itertools.chain(module.named_parameters(), module.named_buffers(recurse=False))
+    return [
+        (name, lazy)
+        for name, tensor in state
+        if (lazy := torch.nn.parameter.is_lazy(tensor)) or isinstance(tensor, torch.nn.Parameter)
+    ]
+
+
+@contextlib.contextmanager
+def _same_random_state(model: torch.nn.Module) -> Iterator[None]:
+    devices = {tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())}
+    if torch.cuda.is_initialized():
+        devices.add(torch.device("cuda", torch.cuda.current_device()))
+    with contextlib.ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        for device in devices:
+            backend = getattr(torch, device.type, None)
+            if backend is not None and hasattr(backend, "get_rng_state"):
+                restore.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+        yield
