@@ -59,7 +59,7 @@ def evaluate(writer, model, images, labels):
     confusion = torch.bincount(10 * labels + guesses, minlength=100).reshape(10, 10)
     writer.add_tensor("confusion", confusion)
     figure = Figure(figsize=(4, 3), layout="tight")
-    figure.add_subplot(xlabel="read as", ylabel="digit").imshow(confusion)
+    figure.add_subplot(xlabel="read as", ylabel="digit").imshow(confusion.numpy())
     writer.add_figure("digits/confusion", figure)
 
     accuracy = (guesses == labels).float().mean()

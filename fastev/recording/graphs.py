@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from fastev.arguments import stamp
 from fastev.arrays import describe
@@ -26,11 +27,14 @@ def log_graph(recorder: Recorder, model: Any, given: Any, verbose: bool) -> None
     model = _unwrapped(model)
     try:
         with _same_random_state(model), _left_as_it_was(model), _uncompiled():
+            if any(map(is_lazy, itertools.chain(model.parameters(), model.buffers()))):
+                args, kwargs, _ = _arguments(model, _copied(given, model))
+                model(*args, **kwargs)  # Making weights is no part of the graph.
             args, kwargs, named = _arguments(model, _copied(given, model))
             nodes = observe(model, named, lambda: model(*args, **kwargs))
     except Exception as error:  # The model's own, so its traceback is kept.
         raise ValueError(
-            f"cannot log 'graph': {type(model).__name__} failed on {describe(given)} "
+            f"cannot log 'graph': {type(model).__name__} failed on {_outline(given)} "
             f"({type(error).__name__}: {error}); input_to_model takes one input, a tuple of "
             "positional ones or a dict of keyword ones"
         ) from error
@@ -38,6 +42,14 @@ def log_graph(recorder: Recorder, model: Any, given: Any, verbose: bool) -> None
         for node in nodes:
             print(f"{node.name} = {node.op}({', '.join(node.inputs)}) -> {node.shapes}")
     recorder.write("graph", graph_event(nodes), stamp(None))
+
+
+def _outline(given: Any) -> str:
+    if isinstance(given, Mapping):
+        return f"the keys {list(given)}"
+    if isinstance(given, list | tuple) and len(given) <= 8:
+        return f"({', '.join(map(describe, given))})"
+    return describe(given)
 
 
 def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
@@ -100,7 +112,7 @@ def _left_as_it_was(model: torch.nn.Module) -> Iterator[None]:
     """
     saved = [(m, dict(vars(m)), dict(m._buffers.items()), m.training) for m in model.modules()]
     weights = {id(module): _weights(module) for module, *_ in saved}
-    copies = {id(b): b.clone() for b in model.buffers() if not torch.nn.parameter.is_lazy(b)}
+    copies = {id(b): b.clone() for b in model.buffers() if not is_lazy(b)}
     try:
         for module, _, buffers, _ in saved:
             module.training = False
@@ -124,7 +136,7 @@ def _weights(module: torch.nn.Module) -> list[tuple[str, bool]]:
     return [
         (name, lazy)
         for name, tensor in state
-        if (lazy := torch.nn.parameter.is_lazy(tensor)) or isinstance(tensor, torch.nn.Parameter)
+        if (lazy := is_lazy(tensor)) or isinstance(tensor, torch.nn.Parameter)
     ]
 
 
