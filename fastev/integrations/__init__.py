@@ -1,0 +1,1 @@
+"""fastev inside other frameworks: `fastev.integrations.keras` and `.lightning`."""
