@@ -1,0 +1,126 @@
+"""Gradients and activations of a Keras model on the torch backend.
+
+A Keras optimizer has no hooks, and torch's tree of modules lacks the layers that are kept in lists,
+so `fastev.watch` does not fit. Its means of counting and reporting do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from fastev.arguments import stamp
+from fastev.arrays import is_tensor
+from fastev.hooks.attach import Hooks, recomputing
+from fastev.hooks.guard import Guard
+from fastev.hooks.health import Reporter
+from fastev.hooks.sheet import ACTIVATIONS, GRADS, Key, LocalSheet
+from fastev.integrations._keras_weights import named_layers, named_weights
+from fastev.writer import SummaryWriter
+
+
+class Probe:
+    """Logs the activations of each chosen epoch's first batch, and its first update's gradients."""
+
+    def __init__(self, model: Any, writer: SummaryWriter, grads: bool, activations: bool) -> None:
+        self._model, self._recorder = model, writer._recorder
+        self._grads, self._activations = grads, activations
+        self._guard = Guard()
+        self._reporter = Reporter(writer._recorder, False)
+        self._sheet: LocalSheet | None = None
+        self._waiting: list[Any] = []  # The optimizers that have not updated in this epoch.
+        self._first_batch = False
+
+    def begin_epoch(self) -> None:
+        self._sheet = LocalSheet(self._guard, self._recorder)
+        self._waiting = _optimizers(self._model) if self._grads else []
+        self._first_batch = self._activations
+
+    def end_epoch(self, epoch: int) -> None:
+        sheet, self._sheet = self._sheet, None
+        if sheet is None:
+            return
+        if self._grads and not any(key.kind == GRADS for key in sheet.keys):
+            self._guard.warn_once("write_grads saw no update by a Keras optimizer in an epoch")
+        with self._guard.logging(f"epoch {epoch}"):
+            sheet.publish(functools.partial(self._reporter.report, "", epoch), stamp(epoch))
+
+    def before_batch(self) -> None:
+        """Hook the next training step from inside, since no callback runs if it raises."""
+        sheet, model = self._sheet, self._model
+        if sheet is None or not (self._first_batch or self._waiting):
+            return
+        train = model.train_function
+
+        def train_once(*args: Any, **kwargs: Any) -> Any:
+            model.train_function = train
+            with contextlib.ExitStack() as undo:
+                if self._first_batch:
+                    self._first_batch = False
+                    self._hook_layers(sheet, undo)
+                for optimizer in self._waiting:
+                    undo.enter_context(self._hook_update(sheet, optimizer))
+                return train(*args, **kwargs)
+
+        model.train_function = train_once
+
+    def _hook_layers(self, sheet: LocalSheet, undo: contextlib.ExitStack) -> None:
+        def took(path: str, layer: Any, args: Any, output: Any) -> None:
+            if not recomputing():
+                with self._guard.logging(f"{ACTIVATIONS}/{path}"):
+                    floats = (x for x in keras.tree.flatten(output) if _is_float(x))
+                    if (first := next(floats, None)) is not None:
+                        sheet.add([(Key(ACTIVATIONS, path), first)])
+
+        hooks = Hooks()
+        undo.callback(hooks.remove)
+        for path, layer in named_layers(self._model).items():
+            # The output of a sub-model or a cell is that of a layer inside or around it.
+            is_cell = hasattr(layer, "state_size") and not isinstance(layer, keras.layers.RNN)
+            if not (isinstance(layer, keras.Model) or is_cell):
+                hooks.after(layer, functools.partial(took, path))
+
+    @contextlib.contextmanager
+    def _hook_update(self, sheet: LocalSheet, optimizer: Any) -> Iterator[None]:
+        """By this method's call the gradients are accumulated, unscaled and clipped."""
+        update: Callable[..., Any] = optimizer._backend_update_step
+        own = vars(optimizer).get("_backend_update_step")
+
+        def observed(grads: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
+            if optimizer in self._waiting:
+                self._waiting.remove(optimizer)
+                with self._guard.logging(GRADS):
+                    names = {id(w): name for name, w in named_weights(self._model).items()}
+                    pairs = zip(map(id, weights), grads, strict=True)
+                    sheet.add([(Key(GRADS, names[w]), grad) for w, grad in pairs if w in names])
+            return update(grads, weights, *args, **kwargs)
+
+        vars(optimizer)["_backend_update_step"] = observed
+        try:
+            yield
+        finally:
+            del vars(optimizer)["_backend_update_step"]
+            if own is not None:
+                vars(optimizer)["_backend_update_step"] = own
+
+
+def _is_float(value: Any) -> bool:
+    return is_tensor(value) and value.is_floating_point() and not value.is_meta
+
+
+def _optimizers(model: Any) -> list[Any]:
+    """Those that the model holds, such as a GAN's two, with wrappers replaced by their contents."""
+
+    def contents(value: Any) -> Iterator[Any]:
+        if isinstance(value, list | tuple):
+            for item in value:
+                yield from contents(item)
+        elif isinstance(value, keras.Optimizer):
+            inner = getattr(value, "inner_optimizer", None) or getattr(value, "optimizers", None)
+            yield from contents(inner) if inner else [value]
+
+    return list(dict.fromkeys(contents(list(vars(model).values()))))

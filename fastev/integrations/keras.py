@@ -1,0 +1,301 @@
+"""A replacement for `keras.callbacks.TensorBoard`, on the torch, JAX and TensorFlow backends."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+
+from fastev._proto.wire_pb2 import DT_STRING, TensorProto
+from fastev.arguments import positive_int, stamp, utf8
+from fastev.arrays import is_dtensor, is_tensor, to_float, to_reals
+from fastev.diagnostics import require, warn
+from fastev.histogram.edges import DEFAULT
+from fastev.integrations._keras_profiling import PROFILERS, batch_range
+from fastev.integrations._keras_weights import named_layers, named_weights, picture
+from fastev.recording.histograms import Request, reduce, summaries
+from fastev.summaries.tensors import plugin_summary
+from fastev.writer import SummaryWriter
+
+__all__ = ["TensorBoard"]
+
+_Logs = Mapping[str, Any] | None
+
+
+class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
+    """Logs `fit` and `evaluate` to the runs `train` and `validation` in `log_dir`.
+
+    Args:
+        log_dir: A directory or an fsspec URL.
+        histogram_freq: Log a histogram of each weight every this many epochs; never if 0.
+        write_graph: Log the layers of a Functional or Sequential model as a graph.
+        write_images: Draw each weight too, whenever its histogram is logged.
+        write_steps_per_second: Log the speed of training.
+        update_freq: "epoch", or to log batches too, "batch" or every how many batches.
+        profile_batch: The batch to profile, counted from 1, or the first and the last; none if 0.
+        embeddings_freq: Log each `Embedding` layer every this many epochs; never if 0.
+        embeddings_metadata: A TSV file of labels, relative to `log_dir`, or {layer's name: file}.
+        write_grads: With each epoch's weights, log the gradients of its first update. torch only.
+        write_activations: Likewise the outputs of the layers in its first batch. torch only.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] = "logs",
+        histogram_freq: int = 0,
+        write_graph: bool = True,
+        write_images: bool = False,
+        write_steps_per_second: bool = False,
+        update_freq: str | int = "epoch",
+        profile_batch: int | str | tuple[int, int] | list[int] = 0,
+        embeddings_freq: int = 0,
+        embeddings_metadata: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+        *,
+        write_grads: bool = False,
+        write_activations: bool = False,
+    ) -> None:
+        super().__init__()
+        self.log_dir = str(log_dir)
+        self.histogram_freq = _period(histogram_freq, "histogram_freq")
+        self.write_graph = write_graph
+        self.write_images = write_images
+        self.write_steps_per_second = write_steps_per_second
+        self.update_freq = _update_period(update_freq)
+        self.embeddings_freq = _period(embeddings_freq, "embeddings_freq")
+        self.embeddings_metadata = embeddings_metadata
+        self.write_grads = write_grads
+        self.write_activations = write_activations
+        self._profiled = batch_range(profile_batch)
+        self._check_arguments()
+        self._writers: dict[str, SummaryWriter] = {}
+        self._complaints: set[str] = set()
+        self._profiling = contextlib.ExitStack()
+        self._profiler_step: Callable[[], None] | None = None
+        self._probe: Any = None
+        self._fitting = False
+        self._batch = self._epoch_first_iteration = 0
+        self._batch_began = self._epoch_began = 0.0
+
+    def _check_arguments(self) -> None:
+        backend = keras.backend.backend()
+        if self._profiled and backend not in PROFILERS:
+            raise ValueError(f"profile_batch must be 0: the {backend} backend has no profiler")
+        for name in ("write_grads", "write_activations"):
+            if getattr(self, name) and backend != "torch":
+                raise ValueError(f"{name} needs the torch backend, and this is {backend}")
+        for name in ("write_images", "write_grads", "write_activations"):
+            if getattr(self, name) and not self.histogram_freq:
+                warn(f"{name} has no effect while histogram_freq is 0")
+        if self.write_images and self.histogram_freq:
+            require("PIL", "media", "write_images")
+
+    def on_train_begin(self, logs: _Logs = None) -> None:
+        self._finish()  # Keras does not tell its callbacks when a `fit` is interrupted.
+        self._check_model()
+        self._fitting, self._batch = True, 0
+        writer = self._writer("train")
+        if self.write_graph and isinstance(self.model, keras.Function | keras.Sequential):
+            with self._surviving("the model's graph"):
+                layers = TensorProto(dtype=DT_STRING, string_val=[utf8(self.model.to_json(), "")])
+                summary = plugin_summary("keras", "graph_keras_model", layers, b"1")
+                writer._recorder.write("keras", summary, stamp(0))
+        if self._probing:
+            from fastev.integrations._keras_torch import Probe
+
+            self._probe = Probe(self.model, writer, self.write_grads, self.write_activations)
+
+    def on_train_end(self, logs: _Logs = None) -> None:
+        self._finish()
+
+    def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
+        if self.write_steps_per_second:
+            self._epoch_first_iteration = self._iterations()
+            self._epoch_began = time.perf_counter()
+        if self._probe is not None and _due(epoch, self.histogram_freq):
+            self._probe.begin_epoch()
+
+    def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
+        if logs:
+            train = {name: value for name, value in logs.items() if not name.startswith("val_")}
+            validation = {name[4:]: value for name, value in logs.items() if name not in train}
+            with self._surviving("the learning rate"):
+                train.update(_learning_rates(self.model.optimizer))
+            if self.write_steps_per_second:
+                steps = self._iterations() - self._epoch_first_iteration
+                train["steps_per_second"] = steps / (time.perf_counter() - self._epoch_began)
+            self._log_scalars("train", "epoch_{}", train, epoch)
+            self._log_scalars("validation", "epoch_{}", validation, epoch)
+        if _due(epoch, self.histogram_freq):
+            self._log_weights(epoch)
+        if self._probe is not None:
+            self._probe.end_epoch(epoch)
+        if _due(epoch, self.embeddings_freq):
+            self._log_embeddings(epoch)
+
+    # The two batch methods stay clear of `self.model`, which makes JAX gather the model's state.
+
+    def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
+        self._batch += 1
+        if self._profiled and self._batch == self._profiled.start:
+            with self._surviving("the profile"):
+                profiler = PROFILERS[keras.backend.backend()](self._writer("train"), self._profiled)
+                self._profiler_step = self._profiling.enter_context(profiler)
+        if self._probe is not None:
+            self._probe.before_batch()
+        self._batch_began = time.perf_counter()
+
+    def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
+        if isinstance(self.update_freq, int) and self._batch % self.update_freq == 0:
+            scalars = dict(logs or {})
+            if self.write_steps_per_second:
+                scalars["steps_per_second"] = 1 / (time.perf_counter() - self._batch_began)
+            self._log_scalars("train", "batch_{}", scalars, self._batch)
+        if self._profiler_step is not None:
+            with self._surviving("the profile"):
+                self._profiler_step()
+            if self._batch == self._profiled[-1]:
+                self._stop_profiling()
+
+    def on_test_end(self, logs: _Logs = None) -> None:
+        if logs and hasattr(getattr(self.model, "optimizer", None), "iterations"):
+            self._log_scalars("validation", "evaluation_{}_vs_iterations", logs, self._iterations())
+        if not self._fitting:
+            self._finish()
+
+    def _writer(self, run: str) -> SummaryWriter:
+        if run not in self._writers:
+            self._writers[run] = SummaryWriter(self._path(run))
+        return self._writers[run]
+
+    def _path(self, name: str | os.PathLike[str]) -> str:
+        if "://" in self.log_dir and not os.path.isabs(name):
+            return f"{self.log_dir.rstrip('/')}/{name}"
+        return os.path.join(self.log_dir, name)
+
+    def _finish(self) -> None:
+        self._stop_profiling()
+        self._fitting, self._probe = False, None
+        while self._writers:
+            self._writers.popitem()[1].close()
+
+    def _stop_profiling(self) -> None:
+        self._profiler_step = None
+        with self._surviving("the profile"):
+            self._profiling.close()
+
+    @contextlib.contextmanager
+    def _surviving(self, what: str) -> Iterator[None]:
+        """What cannot be logged costs one warning, not the training run."""
+        try:
+            yield
+        except Exception as error:
+            if what not in self._complaints:
+                self._complaints.add(what)
+                warn(f"{what} is not logged: {type(error).__name__}: {error}")
+
+    @property
+    def _probing(self) -> bool:
+        return bool(self.histogram_freq and (self.write_grads or self.write_activations))
+
+    def _check_model(self) -> None:
+        model = self.model
+        if self._probing and model.jit_compile and not model.run_eagerly:
+            raise ValueError(
+                "write_grads and write_activations cannot see into a compiled training step; "
+                "pass jit_compile=False to model.compile"
+            )
+        if self.embeddings_freq and isinstance(self.embeddings_metadata, Mapping) and model.built:
+            layers = self._embeddings()
+            names = {*layers, *(layer.name for layer in layers.values())}
+            if unknown := [name for name in self.embeddings_metadata if name not in names]:
+                raise ValueError(
+                    f"embeddings_metadata names {unknown}, but the Embedding layers are {[*layers]}"
+                )
+
+    def _iterations(self) -> int:
+        return int(keras.ops.convert_to_numpy(getattr(self.model.optimizer, "iterations", 0)))
+
+    def _log_scalars(self, run: str, pattern: str, scalars: Mapping[str, Any], step: int) -> None:
+        for name, value in scalars.items():
+            with self._surviving(f"the metric {name!r}"):
+                self._writer(run).add_scalar(pattern.format(name), value, step)
+
+    def _log_weights(self, epoch: int) -> None:
+        writer, when = self._writer("train"), stamp(epoch)
+        recorder = writer._recorder
+        for name, weight in named_weights(self.model).items():
+            with self._surviving(f"the weight {name!r}"):
+                tag, values = recorder.tag(f"{name}/histogram", "histogram"), _values(weight)
+                then = functools.partial(summaries, recorder, tag)
+                reduce(recorder, [Request(tag, values, then, zoom=True)], when, DEFAULT)
+                if self.write_images and all(values.shape):
+                    pixels = picture(to_reals(values))
+                    writer.add_image(f"{name}/image", pixels, epoch, dataformats="HW")
+
+    def _embeddings(self) -> dict[str, Any]:
+        layers = named_layers(self.model).items()
+        return {path: layer for path, layer in layers if isinstance(layer, keras.layers.Embedding)}
+
+    def _log_embeddings(self, epoch: int) -> None:
+        for path, layer in self._embeddings().items():
+            file = self.embeddings_metadata
+            if isinstance(file, Mapping):
+                file = file.get(path, file.get(layer.name))
+            labels: dict[str, Any] = {}
+            if file is not None:
+                with self._surviving(f"the metadata of {path!r}"):
+                    labels = _read_labels(self._path(file), layer.input_dim)
+            with self._surviving(f"the embedding {path!r}"):
+                vectors = keras.ops.convert_to_numpy(layer.embeddings)
+                self._writer("train").add_embedding(vectors, global_step=epoch, tag=path, **labels)
+
+
+def _period(value: Any, what: str) -> int:
+    return positive_int(value, f"{what}, unless 0,") if value else 0
+
+
+def _update_period(value: Any) -> str | int:
+    if value in ("epoch", "batch"):
+        return "epoch" if value == "epoch" else 1
+    return positive_int(value, "update_freq, unless 'epoch' or 'batch',")
+
+
+def _due(epoch: int, period: int) -> bool:
+    return bool(period) and epoch % period == 0
+
+
+def _values(weight: Any) -> Any:
+    """A torch tensor stays on its device. Sharded ones are gathered by Keras."""
+    value = weight.value
+    whole = is_tensor(value) and not is_dtensor(value)
+    return value if whole else keras.ops.convert_to_numpy(value)
+
+
+def _learning_rates(optimizer: Any) -> dict[str, float]:
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if hasattr(optimizer, "optimizers"):
+        named = {f"learning_rate_{part.name}": part for part in optimizer.optimizers}
+    else:
+        named = {"learning_rate": optimizer} if isinstance(optimizer, keras.Optimizer) else {}
+    return {
+        name: to_float(keras.ops.convert_to_numpy(part.learning_rate))
+        for name, part in named.items()
+    }
+
+
+def _read_labels(path: str, count: int) -> dict[str, Any]:
+    """`add_embedding`'s arguments for a projector's TSV file. Several columns have a header."""
+    opener = require("fsspec", "remote", f"reading {path}").open if "://" in path else open
+    with opener(path, "rt", encoding="utf-8") as file:
+        rows = [line.rstrip("\r\n").split("\t") for line in file]
+    header = rows.pop(0) if rows and len(rows[0]) > 1 else None
+    while len(rows) > count and rows[-1] == [""]:
+        rows.pop()
+    if len(rows) != count:
+        raise ValueError(f"{path} has {len(rows)} labels for {count} vectors")
+    return {"metadata": rows if header else [row[0] for row in rows], "metadata_header": header}
