@@ -1,0 +1,188 @@
+"""A replacement for Lightning's `TensorBoardLogger`, and `fastev.watch` as a callback.
+
+`lightning` and `pytorch_lightning` each accept only their own classes. These derive from
+`lightning`'s, unless only `pytorch_lightning` has been imported or installed.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from argparse import Namespace
+from typing import TYPE_CHECKING, Any
+
+from lightning_utilities.core.rank_zero import rank_zero_only
+
+from fastev.arguments import positive_int
+from fastev.diagnostics import warn
+from fastev.hooks.selection import Selection
+from fastev.hooks.watch import Watcher, watch
+from fastev.writer import SummaryWriter
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+if (
+    TYPE_CHECKING
+    or "lightning.pytorch" in sys.modules
+    or ("pytorch_lightning" not in sys.modules and importlib.util.find_spec("lightning"))
+):
+    import lightning.pytorch as pl
+    from lightning.fabric.loggers.logger import rank_zero_experiment
+    from lightning.fabric.utilities.cloud_io import get_filesystem
+    from lightning.fabric.utilities.logger import _convert_params, _flatten_dict
+else:
+    import pytorch_lightning as pl
+    from lightning_fabric.loggers.logger import rank_zero_experiment
+    from lightning_fabric.utilities.cloud_io import get_filesystem
+    from lightning_fabric.utilities.logger import _convert_params, _flatten_dict
+
+__all__ = ["TensorBoardLogger", "Watch"]
+
+
+class TensorBoardLogger(pl.loggers.TensorBoardLogger):
+    """Lightning's logger with a `fastev.SummaryWriter`, which gets `kwargs`, as its `experiment`.
+
+    It is a subclass because the trainer looks for that class to find `trainer.log_dir`.
+    """
+
+    def __init__(
+        self,
+        save_dir: str | os.PathLike[str],
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        log_graph: bool = False,
+        default_hp_metric: bool = True,
+        prefix: str = "",
+        sub_dir: str | os.PathLike[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        # The inherited constructor would set these, but refuses to run without tensorboard.
+        self._root_dir = os.fspath(save_dir)
+        self._fs = get_filesystem(self._root_dir)
+        self._name, self._version, self._prefix = name or "", version, prefix
+        self._sub_dir = None if sub_dir is None else os.fspath(sub_dir)
+        self._log_graph: Any = log_graph
+        self._default_hp_metric = default_hp_metric
+        self._experiment: Any = None
+        self._kwargs = kwargs
+        self.hparams = {}
+        self._hparams_file_due = True
+
+    @property
+    @rank_zero_experiment
+    def experiment(self) -> SummaryWriter:
+        """The writer. Off rank 0, an object that ignores every call."""
+        if self._experiment is None:
+            self._experiment = SummaryWriter(self.log_dir, **self._kwargs)
+        writer: SummaryWriter = self._experiment
+        return writer
+
+    @rank_zero_only
+    def log_hyperparams(
+        self,
+        params: dict[str, Any] | Namespace,
+        metrics: dict[str, Any] | None = None,
+        step: int | None = None,
+    ) -> None:
+        """Log `params` in the run itself, beside `metrics` or the placeholder `hp_metric`."""
+        super().log_hyperparams(params, {})  # Without metrics it only notes them for hparams.yaml.
+        if not isinstance(metrics, dict) and (metrics is not None or self._default_hp_metric):
+            metrics = {"hp_metric": -1 if metrics is None else metrics}
+        if metrics:
+            self.log_metrics(metrics, step)
+            flat = self._sanitize_params(_flatten_dict(_convert_params(params)))
+            self.experiment.add_hparams(flat, {}, run_name=".", global_step=step)
+
+    @rank_zero_only
+    def save(self) -> None:
+        """Flush. The trainer calls this after every log, so only one call looks at storage."""
+        self.experiment.flush()
+        if self._hparams_file_due:
+            self._hparams_file_due = False
+            try:
+                super().save()
+            except Exception as error:
+                warn(f"could not save {self.NAME_HPARAMS_FILE}: {type(error).__name__}: {error}")
+
+    @rank_zero_only
+    def finalize(self, status: str) -> None:
+        """Close the writer, and after a success save `hparams.yaml` if it is missing."""
+        self._hparams_file_due = True
+        super().finalize(status)
+
+
+class Watch(pl.Callback):
+    """Applies `fastev.watch`, with these arguments, to the module and its optimizers during `fit`.
+
+    It writes through the trainer's `TensorBoardLogger`, at the steps that `self.log` uses.
+    """
+
+    def __init__(
+        self,
+        *,
+        every: int = 100,
+        weights: Selection = True,
+        grads: Selection = True,
+        activations: Selection | None = None,
+        updates: bool = False,
+        prefix: str = "",
+        distributed: bool | ProcessGroup | None = None,
+    ) -> None:
+        self._options: dict[str, Any] = {
+            "every": positive_int(every, "every"),
+            "weights": weights,
+            "grads": grads,
+            "activations": activations,
+            "updates": updates,
+            "prefix": prefix,
+            "distributed": distributed,
+        }
+        self._watcher: Watcher | None = None
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._close()
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return  # It switches the loggers off.
+        loop = trainer.fit_loop.epoch_loop
+        self._watcher = watch(
+            pl_module,
+            _writer(trainer),
+            optimizer=trainer.optimizers or None,
+            # The loggers' step. `trainer.global_step` runs ahead of it with several optimizers.
+            step=lambda: loop._batches_that_stepped,
+            **self._options,
+        )
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+        if self._watcher is not None and not trainer.optimizers:
+            self._watcher.step()
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._close()
+
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        watcher, self._watcher = self._watcher, None
+        if watcher is not None:
+            watcher.close()
+
+
+def _writer(trainer: pl.Trainer) -> SummaryWriter | None:
+    """On rank 0, the first logger's writer that is ours: also a stock logger's after `install`."""
+    if not trainer.is_global_zero:
+        return None
+    for logger in trainer.loggers:
+        if isinstance(logger, pl.loggers.TensorBoardLogger):
+            writer: object = logger.experiment
+            if isinstance(writer, SummaryWriter):
+                return writer
+    raise ValueError(
+        "Watch needs Trainer(logger=fastev.integrations.lightning.TensorBoardLogger(...)), "
+        f"but the loggers are {trainer.loggers}"
+    )
