@@ -44,7 +44,7 @@ class Barrier:
 Entry = Records | Asset | Barrier
 
 
-def _size(entry: Entry) -> int:
+def size_of(entry: Entry) -> int:
     return 0 if isinstance(entry, Barrier) else len(entry.data) + _ENTRY_BYTES
 
 
@@ -115,7 +115,7 @@ class Outbox:
             if not self._queue:
                 self._due = time.monotonic() + self.store.linger
             self._queue += entries
-            self._queue_bytes += sum(map(_size, entries))
+            self._queue_bytes += sum(map(size_of, entries))
             barriers = [entry for entry in entries if isinstance(entry, Barrier)]
             self._barriers += len(barriers)
             first_drop = not self._dropped
@@ -136,7 +136,7 @@ class Outbox:
             return (
                 (True, 0)
                 if isinstance(entry, Records) and entry.scalars
-                else (False, -_size(entry))
+                else (False, -size_of(entry))
             )
 
         doomed = set()
@@ -144,8 +144,8 @@ class Outbox:
             if excess <= 0:
                 break
             doomed.add(id(entry))
-            excess -= _size(entry)
-            self._queue_bytes -= _size(entry)
+            excess -= size_of(entry)
+            self._queue_bytes -= size_of(entry)
             self._dropped += _events(entry)
         self._queue = collections.deque(entry for entry in self._queue if id(entry) not in doomed)
 
@@ -176,7 +176,7 @@ class Outbox:
             for entry in self._queue:
                 if size >= self._batch_limit:
                     break
-                size, taken = size + _size(entry), taken + 1
+                size, taken = size + size_of(entry), taken + 1
                 if isinstance(entry, Records):
                     runs.setdefault(entry.run, []).append(entry)
                 else:

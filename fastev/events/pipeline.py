@@ -28,7 +28,7 @@ from fastev.diagnostics import warn
 from fastev.events import lifecycle
 from fastev.events.buffers import Buffer, BufferPool
 from fastev.events.destination import Destination
-from fastev.events.outbox import IDLE_SECONDS, Barrier, Entry, Outbox, Records
+from fastev.events.outbox import IDLE_SECONDS, Barrier, Entry, Outbox, Records, size_of
 from fastev.events.records import message_record
 from fastev.events.scalars import Scalar, records_by_run
 from fastev.events.store import Asset
@@ -75,6 +75,8 @@ class Pipeline:
         self.attention = 0
         self._limit = where.max_pending_bytes
         self._job_bytes = 0
+        self._entries: list[Entry] = []  # Encoded, and not yet handed to the outbox.
+        self._entry_bytes = 0
         self._buffers = BufferPool()
         self._outbox = Outbox(where.store(purge_step), where.root, self._limit, where.timeout)
         self._outbox.owner = self
@@ -91,7 +93,7 @@ class Pipeline:
 
     @property
     def pending_bytes(self) -> int:
-        queued = len(self.queue) * _SCALAR_BYTES + self._job_bytes
+        queued = len(self.queue) * _SCALAR_BYTES + self._job_bytes + self._entry_bytes
         return queued + self._buffers.nbytes + self._outbox.nbytes
 
     def borrow(self, nbytes: int) -> Buffer | None:
@@ -199,38 +201,35 @@ class Pipeline:
         return _TICK
 
     def _encode(self, count: int) -> None:
-        entries: list[Entry] = []
         handed_at = time.monotonic()
         # Scalars are dropped a group at a time, so a group is a small part of the backlog.
         group = min(max(self._limit // (16 * _SCALAR_BYTES), 1), 4096)
-        queue = self.queue
         while count > 0:
             self._open, self._last_used = True, handed_at
-            if type(queue[0]) is tuple:
-                scalars = self._take_scalars(min(count, group))
-                entries += [Records(*part, scalars=True) for part in records_by_run(scalars)]
-                count -= len(scalars)
-            else:
-                item = queue.popleft()
-                count -= 1
-                if isinstance(item, Job):
-                    if entries and (item.buffer or item.nbytes >= _URGENT_BYTES):
-                        self._hand_over(entries)  # They must not wait for a long job.
-                    entries += self._run(item)
-                else:
-                    entries.append(item)
-                    if isinstance(item, Barrier) and item.closing:
-                        self._open = False
-                        self._buffers.clear()
-                del item
-            if len(entries) > 64 or time.monotonic() - handed_at > _TICK / 4:
-                self._hand_over(entries)
+            count -= self._encode_next(min(count, group))
+            if len(self._entries) > 64 or time.monotonic() - handed_at > _TICK / 4:
+                self._hand_over()
                 handed_at = time.monotonic()
-        self._hand_over(entries)
+        self._hand_over()
 
-    def _hand_over(self, entries: list[Entry]) -> None:
-        self._outbox.add(entries)
-        entries.clear()
+    def _encode_next(self, most: int) -> int:
+        """Encode one item, or a run of scalars, and say how many that was."""
+        if type(self.queue[0]) is tuple:
+            scalars = self._take_scalars(most)
+            for run, data, events in records_by_run(scalars):
+                self._keep(Records(run, data, events, scalars=True))
+            return len(scalars)
+        item = self.queue.popleft()
+        if isinstance(item, Job):
+            if self._entries and (item.buffer or item.nbytes >= _URGENT_BYTES):
+                self._hand_over()  # They must not wait for a long job.
+            self._run(item)
+        else:
+            self._keep(item)
+            if isinstance(item, Barrier) and item.closing:
+                self._open = False
+                self._buffers.clear()
+        return 1
 
     def _take_scalars(self, most: int) -> list[Scalar]:
         queue = self.queue
@@ -243,21 +242,27 @@ class Pipeline:
             scalars.append(item)
         return scalars
 
-    def _run(self, job: Job) -> list[Entry]:
-        entries: list[Entry] = []
+    def _run(self, job: Job) -> None:
         try:
             for output in job.build():
                 if isinstance(output, Asset):
-                    entries.append(output)
+                    self._keep(output)
                 else:
                     data = message_record(output, job.step, job.wall_time)
-                    entries.append(Records(job.run, data, scalars=job.scalars))
+                    self._keep(Records(job.run, data, scalars=job.scalars))
         except Exception as error:
             warn(f"could not log {job.tag!r} at step {job.step}: {type(error).__name__}: {error}")
         if job.buffer:
             self._buffers.give(job.buffer)
         self._job_bytes -= job.nbytes + _JOB_BYTES
-        return entries
+
+    def _keep(self, entry: Entry) -> None:
+        self._entries.append(entry)
+        self._entry_bytes += size_of(entry)
+
+    def _hand_over(self) -> None:
+        self._outbox.add(self._entries)
+        self._entries, self._entry_bytes = [], 0
 
 
 def _can_wait() -> bool:

@@ -168,7 +168,7 @@ def test_nothing_is_appended_to_a_file_that_was_cut(tmp_path):
 
 def test_slow_storage_holds_up_the_caller_only_once_the_backlog_is_full(tmp_path):
     code = """
-        writer = SummaryWriter(run, max_pending_bytes=1 << 20, storage_timeout=300)
+        writer = SummaryWriter(run, max_pending_bytes=1 << 20, storage_timeout=60)
         log(writer, [0])
         writer.flush()
         stall, done = Stall(), []
