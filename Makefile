@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST_PYTHON ?= 3.10
+NEWEST_PYTHON ?= 3.13
 
-.PHONY: demo test lint bench proto
+.PHONY: demo test lint test-matrix test-tensorflow bench bench-peers screenshots proto
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
@@ -14,8 +16,27 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The core, without torch, at both ends of what is supported.
+MATRIX_RUN := $(BIN)/uv run --no-project --isolated --with-editable . \
+	--with pytest,pytest-timeout,hypothesis,tensorboard
+MATRIX_TESTS := python -m pytest -q -p no:cacheprovider -k 'not torch and not numba' \
+	tests/test_writer.py tests/test_golden.py tests/test_directories.py \
+	tests/histogram/test_exactness.py tests/events --ignore tests/events/test_remote.py
+
+test-matrix: .venv/installed
+	$(MATRIX_RUN) --python $(OLDEST_PYTHON) --with 'numpy==1.26.*' --with 'protobuf==4.25.*' \
+		--with 'crc32c==2.4' --with 'setuptools<80' $(MATRIX_TESTS)
+	$(MATRIX_RUN) --python $(NEWEST_PYTHON) --upgrade $(MATRIX_TESTS)
+
 bench: .venv/installed
 	$(BIN)/python -m fastev bench
+
+bench-peers: .venv/installed
+	$(BIN)/pip install -q -r benchmarks/requirements.txt
+	for name in real_weights kernels watchers gil; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+screenshots: .venv/installed
+	$(BIN)/python docs/screenshots.py
 
 # This protoc is the last that does not stamp its output with a least runtime version.
 proto: .venv/installed

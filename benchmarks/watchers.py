@@ -1,0 +1,42 @@
+"""`fastev.watch` beside the hook recipe and torchlens's `watch`, all logging every step.
+
+python benchmarks/watchers.py
+"""
+
+import contextlib
+
+import torch
+from rich.console import Console
+from torchlens import trackers
+
+from fastev.cli.measuring import contenders
+from fastev.cli.report import print_training
+from fastev.cli.training import compare_training, observers
+
+
+@contextlib.contextmanager
+def torchlens(model, optimizer, run, every):
+    """The same tensors, on torchlens's own grid, which has 4 buckets an octave to our 7.3."""
+    current = 0
+
+    def after_backward(step):
+        nonlocal current
+        current = step
+
+    with trackers.watch(
+        model,
+        to=trackers.TensorBoardSink(run),
+        signals=("parameters", "gradients", "activations"),
+        select=[name for name, module in model.named_modules() if not list(module.children())],
+        optimizer=optimizer,
+        step=lambda: current,
+        every=every,
+        hist_every=every,
+        example_input=torch.zeros(2, 32, 32, 32),
+    ):
+        yield after_backward
+
+
+if __name__ == "__main__":
+    field = {**observers(contenders(jit=True)), "torchlens": torchlens}
+    print_training(Console(), compare_training(field, steps=10, every=1, rounds=5, device="cpu"))

@@ -1,0 +1,103 @@
+"""What the benchmark logs. Every writer gets the same calls with the same data."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from fastev.diagnostics import require
+
+Log = Callable[[Any], None]
+
+
+@dataclasses.dataclass
+class Workload:
+    name: str
+    log: Log
+    kernels: bool = False  # Whether the histogram kernel matters.
+    warm: bool = False  # Time the second burst on a writer, not the first.
+    memory: bool = False  # Also measure the peak memory.
+    reference: Log | None = None  # What to give torch's writer where `log` would be corrupted.
+
+
+def histograms(tensors: dict[str, torch.Tensor], steps: int) -> Log:
+    def log(writer: Any) -> None:
+        for step in range(steps):
+            for tag, tensor in tensors.items():
+                writer.add_histogram(tag, tensor, step)
+
+    return log
+
+
+def workloads(quick: bool, device: str) -> Iterator[Workload]:
+    """Made one at a time, so that only one's data is in memory."""
+    torch.manual_seed(0)
+    yield _scalars(1000 if quick else 20_000, device)
+    yield from _histograms(quick, device)
+    yield from _others(quick)
+
+
+def _scalars(count: int, device: str) -> Workload:
+    tensor = torch.rand(count, device=device)
+    losses = tensor.tolist() if device == "cpu" else list(tensor)
+
+    def log(writer: Any) -> None:
+        for step, loss in enumerate(losses):
+            writer.add_scalar("loss", loss, step)
+
+    return Workload(f"{count:,} scalars", log)
+
+
+def _histograms(quick: bool, device: str) -> Iterator[Workload]:
+    def of(name: str, tensor: torch.Tensor, steps: int, **options: Any) -> Workload:
+        return Workload(name, histograms({"values": tensor}, steps), kernels=True, **options)
+
+    mega, many = 1 << 20, 2 if quick else 16
+    large = torch.randn(many * mega, device=device)
+    yield of("512 float32", large[:512], 20 if quick else 200)
+    yield of("1 M float32", large[:mega], 1 if quick else 16)
+    yield of(f"{many} M float32", large, 1 if quick else 2, memory=True)
+    if not quick:
+        yield of(f"{many} M float32, half zeros", large.relu(), 2)
+    narrow = large.bfloat16()
+    steps = 1 if quick else 2
+    yield of(
+        f"{many} M bfloat16", narrow, steps, reference=histograms({"values": narrow.float()}, steps)
+    )
+
+    layers = 1 if quick else 6
+    model = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(512, 8) for _ in range(layers)))
+    weights: dict[str, torch.Tensor] = dict(model.to(device).named_parameters())
+    millions = sum(weight.numel() for weight in weights.values()) / 1e6
+    name = f"transformer, {len(weights)} tensors, {millions:.0f} M"
+    yield Workload(name, histograms(weights, 1), kernels=True, memory=not quick)
+
+    burst = {f"values/{i}": part for i, part in enumerate(large[: many * mega // 2].split(mega))}
+    yield Workload(f"burst of {len(burst)} x 1 M, warm", histograms(burst, 1), True, warm=True)
+
+
+def _others(quick: bool) -> Iterator[Workload]:
+    datasets = require("sklearn.datasets", "bench", "the benchmark")
+    photo = torch.tensor(datasets.load_sample_image("china.jpg")[100:356, 100:356])
+    image = photo.permute(2, 0, 1).contiguous() / 255
+    frames, rows, steps = (2, 200, 10) if quick else (20, 10_000, 200)
+
+    def images(writer: Any) -> None:
+        for step in range(frames):
+            writer.add_image("photograph", image, step)
+
+    yield Workload("3x256x256 photograph", images)
+
+    points = torch.randn(rows, 128)
+    yield Workload(f"embedding, {rows:,} x 128", lambda writer: writer.add_embedding(points))
+
+    groups = [{f"key{i}": x for i, x in enumerate(row)} for row in torch.rand(steps, 20).tolist()]
+
+    def grouped(writer: Any) -> None:
+        for step, group in enumerate(groups):
+            writer.add_scalars("group", group, step)
+
+    yield Workload("add_scalars, 20 keys", grouped)
