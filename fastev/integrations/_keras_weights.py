@@ -39,9 +39,10 @@ def named_weights(model: Any) -> dict[str, Any]:
     """Every weight of `model`, once, under the name of the first layer that holds it itself."""
     found: dict[str, Any] = {}
     seen = set()
-    owners = [("", model), *((f"{path}/", layer) for path, layer in named_layers(model).items())]
-    for prefix, layer in owners:
-        for weight in (*layer._trainable_variables, *layer._non_trainable_variables):
+    layers = [("", model), *((f"{path}/", layer) for path, layer in named_layers(model).items())]
+    own = [(at, [*one._trainable_variables, *one._non_trainable_variables]) for at, one in layers]
+    for prefix, weights in [*own, ("", model.weights)]:  # A subclass may list further ones.
+        for weight in weights:
             if id(weight) not in seen:
                 seen.add(id(weight))
                 found[_unused(prefix + weight.name, found)] = weight

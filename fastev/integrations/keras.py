@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from fastev._proto.wire_pb2 import DT_STRING, TensorProto
-from fastev.arguments import positive_int, stamp, utf8
+from fastev.arguments import positive_int, stamp
 from fastev.arrays import is_dtensor, is_tensor, to_float, to_reals
 from fastev.diagnostics import require, warn
 from fastev.histogram.edges import DEFAULT
@@ -94,16 +94,20 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
         if self.write_images and self.histogram_freq:
             require("PIL", "media", "write_images")
 
-    def on_train_begin(self, logs: _Logs = None) -> None:
+    def set_model(self, model: Any) -> None:
         self._finish()  # Keras does not tell its callbacks when a `fit` is interrupted.
+        super().set_model(model)
+        if self.write_graph and isinstance(self.model, keras.Function | keras.Sequential):
+            recorder = self._writer("train")._recorder
+            with self._surviving("the model's graph"):
+                layers = TensorProto(dtype=DT_STRING, string_val=[self.model.to_json().encode()])
+                summary = plugin_summary("keras", "graph_keras_model", layers, b"1")
+                recorder.write("keras", summary, stamp(0))
+
+    def on_train_begin(self, logs: _Logs = None) -> None:
         self._check_model()
         self._fitting, self._batch = True, 0
-        writer = self._writer("train")
-        if self.write_graph and isinstance(self.model, keras.Function | keras.Sequential):
-            with self._surviving("the model's graph"):
-                layers = TensorProto(dtype=DT_STRING, string_val=[utf8(self.model.to_json(), "")])
-                summary = plugin_summary("keras", "graph_keras_model", layers, b"1")
-                writer._recorder.write("keras", summary, stamp(0))
+        writer = self._writer("train")  # An unusable directory raises now, not after an epoch.
         if self._probing:
             from fastev.integrations._keras_torch import Probe
 
@@ -124,7 +128,7 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
             train = {name: value for name, value in logs.items() if not name.startswith("val_")}
             validation = {name[4:]: value for name, value in logs.items() if name not in train}
             with self._surviving("the learning rate"):
-                train.update(_learning_rates(self.model.optimizer))
+                train.update(_learning_rates(self._optimizer))
             if self.write_steps_per_second:
                 steps = self._iterations() - self._epoch_first_iteration
                 train["steps_per_second"] = steps / (time.perf_counter() - self._epoch_began)
@@ -162,8 +166,12 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
                 self._stop_profiling()
 
     def on_test_end(self, logs: _Logs = None) -> None:
-        if logs and hasattr(getattr(self.model, "optimizer", None), "iterations"):
+        if logs and hasattr(self._optimizer, "iterations"):
             self._log_scalars("validation", "evaluation_{}_vs_iterations", logs, self._iterations())
+        if not self._fitting:
+            self._finish()
+
+    def on_predict_end(self, logs: _Logs = None) -> None:
         if not self._fitting:
             self._finish()
 
@@ -217,8 +225,12 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
                     f"embeddings_metadata names {unknown}, but the Embedding layers are {[*layers]}"
                 )
 
+    @property
+    def _optimizer(self) -> Any:
+        return getattr(self.model, "optimizer", None)
+
     def _iterations(self) -> int:
-        return int(keras.ops.convert_to_numpy(getattr(self.model.optimizer, "iterations", 0)))
+        return int(keras.ops.convert_to_numpy(getattr(self._optimizer, "iterations", 0)))
 
     def _log_scalars(self, run: str, pattern: str, scalars: Mapping[str, Any], step: int) -> None:
         for name, value in scalars.items():

@@ -1,5 +1,6 @@
 """The Keras callback on the backend that KERAS_BACKEND names, by default torch."""
 
+import copy
 import inspect
 import io
 import json
@@ -230,6 +231,16 @@ def test_histogram_freq_and_write_graph(tmp_path):
     assert [step for step, _ in histograms(tmp_path / "train")["out/bias/histogram"]] == [0, 2]
     assert "keras" not in values(tmp_path / "train")
     assert not (tmp_path / "validation").exists()
+
+
+def test_a_copy_serves_a_loop_of_the_users_own(tmp_path):
+    callback = copy.deepcopy(TensorBoard("unused"))
+    callback.log_dir = str(tmp_path)
+    callback.set_model(keras.Sequential([keras.Input((4,)), layers.ReLU()]))
+    callback.on_epoch_end(3, {"loss": 1.0, "val_loss": 2.0})
+    callback.on_train_end()
+    assert set(values(tmp_path / "train")) == {"keras", "epoch_loss"}
+    assert curves(tmp_path / "validation") == {"epoch_loss": [(3, 2.0)]}
 
 
 def test_embeddings_at_any_depth_with_their_labels(tmp_path):

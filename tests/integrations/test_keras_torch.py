@@ -1,5 +1,7 @@
 """Gradients and activations, which only the torch backend offers."""
 
+import fnmatch
+
 import keras
 import numpy as np
 import pytest
@@ -96,6 +98,16 @@ def test_the_nested_model_trains_the_same_and_shows_every_layer(tmp_path):
         "activations/decoder/first": 2 * 8 * 8 * 4,
         "activations/decoder/second": 2 * 16 * 16,
     }
+
+
+def test_torch_modules_inside_the_model(tmp_path):
+    inner = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(3, 1))
+    model = keras.Sequential([keras.Input((4,)), layers.TorchModuleWrapper(inner, "wrapped")])
+    model.compile("sgd", "mse")
+    fit(model, probing(tmp_path))
+    sizes = {tag: points[0][1].num for tag, points in histograms(tmp_path / "train").items()}
+    for pattern in ("wrapped/*/histogram", "grads/wrapped/*"):
+        assert [sizes[tag] for tag in fnmatch.filter(sizes, pattern)] == [12, 3, 3, 1]
 
 
 def test_an_interrupted_step_leaves_no_hook(tmp_path):

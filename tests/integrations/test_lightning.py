@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loggers import TensorBoardLogger as StockLogger
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
+import fastev
 from fastev.integrations.lightning import TensorBoardLogger, Watch
 from tests.integrations.programs import launch, launch_without_tensorboard, written_by
 from tests.integrations.scripts.lightning_runs import DATA, Module, fit
@@ -161,6 +162,14 @@ def test_watch_names_the_logger_that_it_needs_but_allows_a_dry_run(tmp_path):
     with pytest.raises(ValueError, match=r"Watch needs .*lightning\.TensorBoardLogger"):
         fit(Module(), StockLogger(tmp_path), Watch())
     assert fit(Module(), TensorBoardLogger(tmp_path), Watch(), fast_dev_run=True).global_step == 1
+
+
+def test_watch_takes_a_stock_logger_whose_writer_is_ours(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.utils.tensorboard.SummaryWriter", fastev.SummaryWriter)
+    logger = StockLogger(tmp_path)
+    fit(Module(), logger, Watch(every=4))
+    assert steps(logger.log_dir, "weights/net.0.bias") == [0, 4]
+    assert hparams(logger.log_dir)[0]["lr"] == 0.1
 
 
 def test_two_process_ddp(tmp_path):
