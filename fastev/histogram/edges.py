@@ -102,7 +102,7 @@ def even_edges(low: float, high: float, buckets: int) -> Edges:
 def is_narrow(low: float, high: float) -> bool:
     """Whether this range is within 23 default buckets, too few to show a shape."""
     near, far = (low, high) if low > 0 else (-high, -low)
-    return 1e-30 < near <= far <= 8 * near < 1e30
+    return 1e-30 < near <= far <= min(8 * near, 1e30)
 
 
 def fine_edges(low: float, high: float) -> Edges:

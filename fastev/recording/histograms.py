@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from fastev._proto.wire_pb2 import Summary
 from fastev.arguments import Stamp
-from fastev.arrays import Array, HostValues, host_values, is_dtensor
+from fastev.arrays import Array, HostValues, is_dtensor
 from fastev.diagnostics import naming
 from fastev.events.buffers import Buffer
 from fastev.events.pipeline import Job, Output, Pipeline
 from fastev.histogram import Histogram
 from fastev.histogram.edges import Bins
 from fastev.histogram.host import host_histogram, zoomed_histogram
+from fastev.histogram.kernels import located
 from fastev.recording.recorder import Recorder
 from fastev.settings import forced_kernel
 from fastev.summaries.histograms import histogram_summary
 from fastev.summaries.scalars import scalar_summary
 
+if TYPE_CHECKING:
+    from fastev.histogram.torch_kernel import DeviceValues
+
 _POOL_FROM = 1 << 15
+_MOST_IN_TRANSIT = 1 << 23
 
 
 class Request(NamedTuple):
@@ -73,13 +78,45 @@ def summaries(
 
 def reduce(recorder: Recorder, requests: Sequence[Request], stamp: Stamp, bins: Bins) -> None:
     """Count each request's values as they are now. If one is not real numbers, none is counted."""
-    forced_kernel()
-    sources: list[Histogram | HostValues] = []
-    for tag, values, *_ in requests:
-        with naming(tag):
-            sources.append(values if isinstance(values, Histogram) else host_values(values))
-    for request, source in zip(requests, sources, strict=True):
+    forced = forced_kernel()
+    here: list[tuple[Request, Histogram | HostValues]] = []
+    away: dict[tuple[object, bool], list[tuple[Request, DeviceValues]]] = {}
+    for request in requests:
+        values = request.values
+        with naming(request.tag):
+            source = values if isinstance(values, Histogram) else located(values, bins, forced)
+        if isinstance(source, HostValues | Histogram):
+            here.append((request, source))
+        else:
+            away.setdefault((source.data.device, request.zoom), []).append((request, source))
+    for batch in away.values():
+        _start_on_device(recorder, batch, stamp, bins)
+    for request, source in here:
         recorder.pipeline.submit(_job(recorder.pipeline, request, source, stamp, bins))
+
+
+def _start_on_device(
+    recorder: Recorder, batch: list[tuple[Request, DeviceValues]], stamp: Stamp, bins: Bins
+) -> None:
+    from fastev.histogram import device, torch_kernel
+
+    assert not isinstance(bins, str)
+    plan = torch_kernel.Plan(bins, batch[0][0].zoom)
+    most = max(_MOST_IN_TRANSIT // (8 * plan.width), 1)
+    for at in range(0, len(batch), most):
+        requests, values = zip(*batch[at : at + most], strict=True)
+        for request, later in zip(requests, device.start(values, plan), strict=True):
+            if isinstance(later, str):
+                recorder.warn_once(f"{request.tag!r} is skipped: {later}")
+            else:
+                build = functools.partial(_finish, request.then, later)
+                recorder.defer(request.tag, build, stamp, 8 * plan.width)
+
+
+def _finish(
+    then: Callable[[Histogram], Iterable[Output]], later: Callable[[], Histogram]
+) -> Iterable[Output]:
+    return then(later())
 
 
 def _job(

@@ -1,7 +1,7 @@
 import pytest
 
 
-@pytest.fixture(params=["numpy", "numba"])
+@pytest.fixture(params=["numpy", "numba", "torch"])
 def kernel(request, monkeypatch):
     """Runs a test once for each kernel."""
     monkeypatch.setenv("FASTEV_KERNEL", request.param)
