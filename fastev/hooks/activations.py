@@ -21,6 +21,7 @@ MAX_CALLS = 16
 """How many calls of one module in a pass get a tag each. Later ones merge into the last."""
 
 _MAX_DEPTH = 8
+_FUSABLE = nn.TransformerEncoderLayer
 _CURVES = {nn.ReLU: "relu", nn.ReLU6: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
 _COMPILED = (
     "this model is compiled, so watch logs its weights and gradients only; pass activations=True "
@@ -45,9 +46,10 @@ class Activations:
         self._new_sheet, self._stalled = new_sheet, stalled
         self._explicit = selection is not None
         self._selection = (True,) if selection is None else selection
-        pick_modules(places(model), self._selection, "activations")
         self._hooks = Hooks()
         self._hooked: list[tuple[str, nn.Module]] = []
+        self._fusable: list[nn.Module] = []
+        self._fused: list[nn.Module] = []
         self._compiled: bool | None = None  # A model may be compiled after `watch` is called.
         self._eager = Eager()
 
@@ -98,10 +100,11 @@ class Activations:
 
     def _attach(self, tree: list[Place]) -> None:
         layout = [(place.path, place.module) for place in tree]
-        if layout == self._hooked:
+        self._fusable = [m for path, m in layout if path and isinstance(m, _FUSABLE)]
+        if layout == self._hooked and self._fused == self._fused_now():
             return
         self._hooks.remove()
-        self._hooked = layout
+        self._hooked, self._fused = layout, self._fused_now()
         chosen = pick_modules(tree, self._selection)
         names = {id(place.module): name for name, place in chosen.items()}
         # A pass begins at whatever surrounds a chosen module, or at a child of that.
@@ -112,20 +115,28 @@ class Activations:
             if place.path in around or (place.parent and not place.parent.path)
         }
         self._passes = Passes(self._model, entrances.values())
+        spared = {id(module) for layer in self._fused for module in layer.modules()}
         for module in entrances.values():
-            if not isinstance(module, torch.jit.ScriptModule):  # They take no hooks.
+            if not (id(module) in spared or isinstance(module, torch.jit.ScriptModule)):
                 self._hooks.before(module, self._enter)
                 leave = functools.partial(self._leave, names.get(id(module)))
                 self._hooks.after(module, leave, always_call=True)
 
+    def _fused_now(self) -> list[nn.Module]:
+        """The layers that a hook would take off their fused path, which changes their rounding."""
+        return [] if self.everything else [layer for layer in self._fusable if not layer.training]
+
     def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if recomputing() or not self._passes.enter(module, args):
+        if recomputing():
+            return
+        if not self._passes.running and self._fused != self._fused_now():
+            self._attach(places(self._model))
+        if not self._passes.enter(module, args):
             return
         current = self._passes.current
         with self._guard.logging(ACTIVATIONS):
             if self._compiled is None and self._explicit:
-                modules = (module for _, module in self._hooked)
-                self._compiled = called_through_compile() or any_compiled(modules)
+                self._compiled = called_through_compile() or any_compiled(self._model.modules())
                 if not self._compiled:
                     self._eager.release()
             if current.training and self._stalled():

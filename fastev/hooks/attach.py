@@ -64,9 +64,11 @@ class Hooks:
         vars(notice)["_dynamo_marked_constant"] = True
 
         def run(*args: Any) -> None:
+            if torch.compiler.is_exporting():
+                return
             if torch.compiler.is_dynamo_compiling():
                 notice()
-            elif not (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+            elif not torch._C._get_tracing_state():
                 hook(*args)
 
         return run

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 from fastev.diagnostics import warn
 
@@ -39,12 +39,11 @@ class Guard:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Hide tensor operations from autograd and from dispatch modes.
+    """Hide tensor operations from autograd and from the user's dispatch modes.
 
     Selective checkpointing is such a mode, and expects the same operations when it recomputes.
     """
-    hide = (
-        _disable_current_modes if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext
-    )
-    with torch.no_grad(), hide():
+    with torch.no_grad(), contextlib.ExitStack() as hidden:
+        while (mode := _get_current_dispatch_mode()) and not mode.is_infra_mode():
+            hidden.enter_context(_pop_mode_temporarily())
         yield

@@ -34,7 +34,8 @@ class Parameters:
 
     def take(self, sheet: Sheet, optimizer: Optimizer | None) -> None:
         """Add the weights and gradients that `optimizer` is about to use, or all of them."""
-        weights, grads = self._pick(self._weights), self._pick(self._grads)
+        weights = self._pick(self._weights)
+        grads = weights if self._grads == self._weights else self._pick(self._grads)
         scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales by itself.
         if optimizer is not None:
             owners = self._owners()

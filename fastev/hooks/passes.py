@@ -52,6 +52,10 @@ class Passes:
     def current(self) -> Pass:
         return self._thread.current
 
+    @property
+    def running(self) -> bool:
+        return bool(self._thread.inside)
+
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> bool:
         """Note that a module is called, and return whether it is the outermost."""
         thread = self._thread

@@ -184,7 +184,10 @@ def _is_block(place: Place) -> bool:
     holder = next(p.module for p in place.lineage() if p.path != place.path)
     if isinstance(holder, _UNCALLED):
         return True
-    return isinstance(holder, nn.Sequential) and not isinstance(place.module, nn.Sequential)
+    stack = isinstance(place.module, nn.Sequential) or any(
+        isinstance(inner, nn.ModuleList) for inner in place.module.modules()
+    )
+    return isinstance(holder, nn.Sequential) and not stack
 
 
 def _is_layer(module: nn.Module) -> bool:

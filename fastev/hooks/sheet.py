@@ -12,14 +12,19 @@ import torch
 from fastev.arguments import Stamp
 from fastev.arrays import is_dtensor
 from fastev.events.pipeline import Output
-from fastev.histogram import Histogram
+from fastev.histogram import Histogram, cuda
 from fastev.histogram.edges import DEFAULT
+from fastev.histogram.kernels import stays_on_device
 from fastev.hooks.guard import Guard
 from fastev.recording import Recorder
 from fastev.recording.histograms import Request, reduce
+from fastev.settings import forced_kernel
 
 WEIGHTS, GRADS, ACTIVATIONS, UPDATES = "weights", "grads", "activations", "updates"
 LOSS_SCALE = "loss scale"
+
+_HOLD_UP_TO, _MOST_HELD = 1 << 16, 128
+_UNUSED = Stamp(0, 0.0)  # For jobs that write nothing.
 
 
 class Key(NamedTuple):
@@ -42,20 +47,33 @@ class Sheet(abc.ABC):
     def __init__(self, guard: Guard) -> None:
         self.keys: dict[Key, None] = {}
         self._guard = guard
+        self._held: list[Entry] = []
 
     def add(self, entries: list[Entry]) -> None:
         """Take the values as they are now."""
         self.keys.update((key, None) for key, _ in entries)
-        self._count(entries)
+        if len(entries) == 1 and _worth_holding(entries[0][1]):
+            self._held.append((entries[0][0], entries[0][1].detach().clone()))
+            if len(self._held) >= _MOST_HELD:
+                self._count_held()
+        elif entries:
+            self._count(entries)
 
     def absorb(self, other: Sheet) -> None:
         """Take over what another sheet of the same kind has collected."""
         self.keys.update(other.keys)
+        other._count_held()
         self._merge(other)
 
-    def publish(self, report: Report, stamp: Stamp) -> None:
+    def publish(self, report: Report | None, stamp: Stamp) -> None:
         """Have `report` called in the background, and what it returns written."""
+        self._count_held()
         self._publish(report, stamp)
+
+    def _count_held(self) -> None:
+        held, self._held = self._held, []
+        if held:
+            self._count(held)
 
     @abc.abstractmethod
     def _count(self, entries: list[Entry]) -> None: ...
@@ -64,7 +82,7 @@ class Sheet(abc.ABC):
     def _merge(self, other: Sheet) -> None: ...
 
     @abc.abstractmethod
-    def _publish(self, report: Report, stamp: Stamp) -> None: ...
+    def _publish(self, report: Report | None, stamp: Stamp) -> None: ...
 
 
 class LocalSheet(Sheet):
@@ -78,7 +96,8 @@ class LocalSheet(Sheet):
     def _count(self, entries: list[Entry]) -> None:
         requests = []
         for key, values in entries:
-            if is_dtensor(values):
+            layout = values.placements if is_dtensor(values) else ()  # type: ignore[attr-defined]
+            if not all(place.is_replicate() for place in layout):
                 self._guard.warn_once(
                     "watch logs only this rank's part of each DTensor; to merge the parts, call it "
                     "on every rank, after sharding the model and without distributed=False"
@@ -105,7 +124,8 @@ class LocalSheet(Sheet):
 
         self._recorder.defer("watch", merge, _UNUSED)
 
-    def _publish(self, report: Report, stamp: Stamp) -> None:
+    def _publish(self, report: Report | None, stamp: Stamp) -> None:
+        assert report is not None
         keys, found = list(self.keys), self._found
         self._recorder.defer(
             "watch",
@@ -115,8 +135,24 @@ class LocalSheet(Sheet):
         )
 
 
-_UNUSED = Stamp(0, 0.0)
-"""For jobs that write nothing."""
+class BlankSheet(Sheet):
+    """For a rank that neither writes nor communicates."""
+
+    def _count(self, entries: list[Entry]) -> None:
+        pass
+
+    def _merge(self, other: Sheet) -> None:
+        pass
+
+    def _publish(self, report: Report | None, stamp: Stamp) -> None:
+        pass
+
+
+def _worth_holding(tensor: torch.Tensor) -> bool:
+    """Whether to copy it, for one kernel launch, and count it later along with others."""
+    if tensor.is_nested or tensor.layout is not torch.strided or tensor.numel() > _HOLD_UP_TO:
+        return False
+    return stays_on_device(tensor, forced_kernel()) and cuda.is_plain_stream(tensor.device)
 
 
 def _merge_into(found: dict[Key, Histogram], key: Key, histogram: Histogram) -> tuple[()]:

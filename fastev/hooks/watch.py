@@ -13,25 +13,25 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from fastev.arguments import stamp, step_number, utf8
 from fastev.arrays import describe
+from fastev.hooks import ranks
 from fastev.hooks.activations import Activations
 from fastev.hooks.guard import Guard
 from fastev.hooks.health import Reporter
 from fastev.hooks.optimizers import Steps, checked_optimizers
 from fastev.hooks.parameters import Parameters
 from fastev.hooks.schedule import Schedule
-from fastev.hooks.selection import Selection, checked_model, selectors
-from fastev.hooks.sheet import LOSS_SCALE, Key, LocalSheet, Sheet
+from fastev.hooks.selection import Selection, checked_model, pick_modules, places, selectors
+from fastev.hooks.shards import SharedSheet
+from fastev.hooks.sheet import LOSS_SCALE, BlankSheet, Key, LocalSheet, Sheet
 from fastev.writer import SummaryWriter
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 def watch(
@@ -46,7 +46,7 @@ def watch(
     activations: Selection | None = None,
     updates: bool = False,
     prefix: str = "",
-    distributed: bool | ProcessGroup | None = None,
+    distributed: bool | dist.ProcessGroup | None = None,
 ) -> Watcher:
     """Log a model's weights, gradients and activations while it trains.
 
@@ -78,20 +78,35 @@ def watch(
     shown = selectors(weights, "weights")
     parameters = Parameters(model, optimizers, shown, selectors(grads, "grads"), updates)
     modules = None if activations is None else selectors(activations, "activations")
+    if modules:
+        pick_modules(places(model), modules, "activations")
 
     guard = Guard()
-    assert writer is not None
-    new_sheet = functools.partial(LocalSheet, guard, writer._recorder)
+    group = ranks.chosen_group(model, distributed)
+    rank = dist.get_rank(group) if ranks.is_running() else 0
+    if writer is None and rank == 0:
+        raise TypeError("writer may be None only on ranks other than 0")
+    recorder = writer._recorder if writer and not (group and rank) else None
+    new_sheet: Callable[[], Sheet]
+    if group:
+        new_sheet = functools.partial(SharedSheet, guard, ranks.meet(model, group), recorder)
+    elif recorder:
+        new_sheet = functools.partial(LocalSheet, guard, recorder)
+    else:  # There is nowhere to write and nobody to send to.
+        new_sheet = functools.partial(BlankSheet, guard)
+        schedule, modules = Schedule(None, None), ()
     outputs = Activations(model, modules, guard, new_sheet, schedule.stalled)
-    output = _Output(writer, Reporter(writer._recorder, bool(shown)), prefix and prefix + "/")
+    reporter = Reporter(recorder, bool(shown)) if recorder else None
+    output = _Output(writer, reporter, prefix and prefix + "/", group is not None)
     return Watcher(optimizers, schedule, parameters, outputs, new_sheet, output, guard)
 
 
 @dataclasses.dataclass
 class _Output:
-    writer: SummaryWriter  # Kept alive, since it closes when it is collected.
-    reporter: Reporter
+    writer: SummaryWriter | None  # Kept alive, since it closes when it is collected.
+    reporter: Reporter | None
     prefix: str
+    collective: bool
 
 
 @dataclasses.dataclass
@@ -158,14 +173,19 @@ class Watcher:
         folder = "" if self._schedule.every is None else "eval/"
         block = self._block = _Period(step_number(step), folder, self._new_sheet())
         self._activations.collect(self._activations.training, block.sheet)
+        failed = True
         try:
             yield
+            failed = False
         finally:
             self._block = None
             with self._guard.logging(f"step {block.step}"):
                 self._activations.collect(self._activations.training, None)
                 if not block.latest:
                     self._take(block, None)
+                elif not block.sheet.keys:
+                    self._activations.explain_absence()
+            if not (failed and self._output.collective):
                 self._publish(block)
 
     def close(self) -> None:
@@ -226,10 +246,9 @@ class Watcher:
         period, self._current = self._current, None
         self._stepped.clear()
         if period:
-            with self._guard.logging(f"step {period.step}"):
-                if period.awaits_activations and not period.sheet.keys:
-                    self._activations.explain_absence()
-                self._publish(period)
+            if period.awaits_activations and not period.sheet.keys:
+                self._activations.explain_absence()
+            self._publish(period)
 
     def _take(self, period: _Period, optimizer: Optimizer | None) -> None:
         sheet = period.latest[optimizer] = self._new_sheet()
@@ -238,12 +257,18 @@ class Watcher:
             sheet.add([(Key(LOSS_SCALE, ""), scale)])
 
     def _publish(self, period: _Period) -> None:
-        for sheet in period.latest.values():
-            period.sheet.absorb(sheet)
-        if None not in period.latest:
-            self._parameters.take_rest(period.sheet)
         output = self._output
-        report = functools.partial(
-            output.reporter.report, period.folder + output.prefix, period.step
-        )
-        period.sheet.publish(report, stamp(period.step))
+        if self._closed and output.collective:
+            return
+        with self._guard.logging(f"step {period.step}"):
+            for sheet in period.latest.values():
+                period.sheet.absorb(sheet)
+            if None not in period.latest:
+                self._parameters.take_rest(period.sheet)
+        # Whatever has failed on this rank, the others expect it here.
+        with self._guard.logging(f"step {period.step}"):
+            report = None
+            if output.reporter:
+                prefix = period.folder + output.prefix
+                report = functools.partial(output.reporter.report, prefix, period.step)
+            period.sheet.publish(report, stamp(period.step))

@@ -1,6 +1,16 @@
 import pytest
+import torch
 
 from fastev import SummaryWriter
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """These models are too small to gain from more, and spinning threads slow a busy machine."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ def sgd(model, **options):
 def train(model, optimizer, steps, call=None):
     for step in range(steps):
         optimizer.zero_grad()
-        (call or model)(batch(step)).square().mean().backward()
+        (model if call is None else call)(batch(step)).square().mean().backward()
         optimizer.step()
 
 

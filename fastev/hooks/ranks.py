@@ -1,0 +1,91 @@
+"""Deciding whether `watch` communicates, and meeting the other ranks."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import datetime
+import sys
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import nn
+
+from fastev.arrays import describe, is_dtensor
+
+HANDSHAKE_SECONDS = 120.0
+
+_meetings: collections.Counter[str] = collections.Counter()
+
+
+class Ranks(NamedTuple):
+    group: dist.ProcessGroup
+    host_group: dist.ProcessGroup  # The same ranks, for what must not wait for a device.
+    twins: list[int]  # Earlier ranks of the group that tensor parallelism gives the same input.
+
+
+def is_running() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def chosen_group(model: nn.Module, distributed: Any) -> dist.ProcessGroup | None:
+    """The group whose ranks merge their values, if any."""
+    if distributed is None:
+        distributed = any(map(is_dtensor, model.parameters()))
+    if isinstance(distributed, bool):
+        return dist.group.WORLD if distributed and is_running() else None
+    if not (dist.is_available() and isinstance(distributed, dist.ProcessGroup)):
+        raise TypeError(
+            "distributed takes None, a bool or a process group that this rank is in, "
+            f"got {describe(distributed)}"
+        )
+    return distributed
+
+
+def meet(model: nn.Module, group: dist.ProcessGroup) -> Ranks:
+    """Wait for every rank of the group to call this too."""
+    _handshake(group)
+    members = dist.get_process_group_ranks(group)
+    host_group = group
+    if not carries(group, "cpu"):
+        part = group is not dist.group.WORLD
+        host_group = dist.new_group(members, backend="gloo", use_local_synchronization=part)
+    twins = [members.index(rank) for rank in _tensor_parallel_ranks(model) if rank in members]
+    return Ranks(group, host_group, [twin for twin in twins if twin < group.rank()])
+
+
+def carries(group: dist.ProcessGroup, device_type: str) -> bool:
+    return f"{device_type}:" in dist.get_backend_config(group)
+
+
+def _handshake(group: dist.ProcessGroup) -> None:
+    """Through the store, since a collective that one rank misses would pair with the user's."""
+    store = dist.distributed_c10d._get_process_group_store(group)
+    keys = [f"fastev/{_meetings[group.group_name]}/{rank}" for rank in range(group.size())]
+    store.set(keys[group.rank()], "")
+    try:
+        store.wait(keys, datetime.timedelta(seconds=HANDSHAKE_SECONDS))
+    except RuntimeError as error:
+        missing: object = "some"
+        with contextlib.suppress(RuntimeError):
+            missing = [rank for rank, key in enumerate(keys) if not store.check([key])]
+            store.delete_key(keys[group.rank()])
+        raise RuntimeError(
+            "with DTensors, distributed=True or a process group, every rank must call "
+            f"fastev.watch (writer may be None off rank 0), but {missing} of the ranks did not "
+            f"within {HANDSHAKE_SECONDS:g} s; pass distributed=False to log only this rank's view"
+        ) from error
+    _meetings[group.group_name] += 1
+
+
+def _tensor_parallel_ranks(model: nn.Module) -> list[int]:
+    """Those along the mesh's last dimension, unless FSDP accounts for all the sharding."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    by_fsdp = fsdp is not None and any(isinstance(m, fsdp.FSDPModule) for m in model.modules())
+    parameters: list[Any] = [p for p in model.parameters() if is_dtensor(p)]
+    for parameter in parameters:
+        if sum(not place.is_replicate() for place in parameter.placements) > by_fsdp:
+            mesh = parameter.device_mesh
+            if mesh.get_coordinate() is not None:
+                return dist.get_process_group_ranks(mesh.get_group(mesh.ndim - 1))
+    return []

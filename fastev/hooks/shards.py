@@ -1,0 +1,216 @@
+"""Merging a step's histograms across ranks.
+
+Each rank reduces what it holds to rows (`torch_kernel`), which stay on their device. However many
+layers there are, the step then takes the same three exchanges:
+
+1. The hosts tell each other their keys, since a layer may have run on only some ranks.
+2. Every rank gets all the ranges. They fix the finer edges of narrow weights, and show which
+   activations tensor parallelism has merely repeated.
+3. The counts are summed on rank 0.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from fastev.arguments import Stamp
+from fastev.arrays import HostValues, is_dtensor
+from fastev.events.pipeline import Output
+from fastev.histogram import cuda, device, torch_kernel
+from fastev.histogram.edges import DEFAULT, FINE_BUCKETS, fine_edges, is_narrow
+from fastev.histogram.host import host_histogram
+from fastev.histogram.kernels import located
+from fastev.histogram.torch_kernel import STATISTICS, DeviceValues, Plan
+from fastev.hooks.guard import Guard
+from fastev.hooks.ranks import Ranks, carries
+from fastev.hooks.sheet import ACTIVATIONS, WEIGHTS, Entry, Key, Report, Sheet
+from fastev.recording import Recorder
+from fastev.settings import forced_kernel
+
+_WIDTH = Plan(DEFAULT, zoom=True).width
+
+
+class _Part(NamedTuple):
+    """This rank's share of a histogram."""
+
+    row: torch.Tensor
+    size: int
+    implicit_zeros: int = 0
+
+    def plus(self, other: _Part) -> _Part:
+        a, b = self.row, other.row.to(self.row.device)
+        row = torch.cat([a[:1].minimum(b[:1]), a[1:2].maximum(b[1:2]), a[2:] + b[2:]])
+        return _Part(row, self.size + other.size, self.implicit_zeros + other.implicit_zeros)
+
+
+class SharedSheet(Sheet):
+    """`publish` is a collective. Only rank 0 has a recorder."""
+
+    def __init__(self, guard: Guard, ranks: Ranks, recorder: Recorder | None) -> None:
+        super().__init__(guard)
+        self._ranks, self._recorder = ranks, recorder
+        self._parts: dict[Key, _Part] = {}
+        self._unsummed: list[tuple[Key, Any]] = []
+        self._meshes: dict[Key, int] = {}
+        """For DTensors, the least rank of the mesh. It tells whole copies of a tensor apart."""
+
+    def _count(self, entries: list[Entry]) -> None:
+        batches: dict[tuple[torch.device, bool], list[tuple[Key, DeviceValues]]] = {}
+        for key, tensor in entries:
+            with self._guard.logging(key.tag):
+                if is_dtensor(tensor) and not self._counts_here(key, tensor):
+                    continue
+                source, zoom = located(tensor, DEFAULT, forced_kernel()), key.kind == WEIGHTS
+                if isinstance(source, HostValues):
+                    self._include(key, _host_part(source, zoom))
+                elif cuda.is_capturing(source.data.device):
+                    raise RuntimeError(device.CAPTURING)
+                else:
+                    batches.setdefault((source.data.device, zoom), []).append((key, source))
+        for (_, zoom), batch in batches.items():
+            with self._guard.logging(f"{batch[0][0].kind} on rank {dist.get_rank()}"):
+                rows, order = torch_kernel.count([v for _, v in batch], Plan(DEFAULT, zoom))
+                for row, index in zip(rows, order, strict=True):
+                    key, (data, zeros) = batch[index]
+                    self._include(key, _Part(row, data.numel(), zeros))
+
+    def _counts_here(self, key: Key, tensor: Any) -> bool:
+        """Whether this rank is the first with its part of a DTensor."""
+        coordinate = tensor.device_mesh.get_coordinate()
+        if coordinate is None:
+            return False
+        self._meshes[key] = int(tensor.device_mesh.mesh.min())
+        if any(place.is_partial() for place in tensor.placements):
+            if key.kind == ACTIVATIONS:
+                raise ValueError("it is a DTensor whose partial values are yet to be reduced")
+            self._unsummed.append((key, tensor.detach().clone()))
+            return False
+        places = zip(tensor.placements, coordinate, strict=True)
+        return not any(place.is_replicate() and index for place, index in places)
+
+    def _include(self, key: Key, part: _Part) -> None:
+        self._parts[key] = self._parts[key].plus(part) if key in self._parts else part
+
+    def _merge(self, other: Sheet) -> None:
+        assert isinstance(other, SharedSheet)
+        self._meshes.update(other._meshes)
+        self._unsummed += other._unsummed
+        for key, part in other._parts.items():
+            self._include(key, part)
+
+    def _publish(self, report: Report | None, stamp: Stamp) -> None:
+        self._count(_summed(self._unsummed))
+        keys, where, group = self._agree()
+        if not keys:
+            return
+        table = self._table(keys, where)
+        mine = torch.cat([table[:, :STATISTICS], table[:, _WIDTH:]], 1)
+        gathered = [torch.empty_like(mine) for _ in range(group.size())]
+        dist.all_gather(gathered, mine, group)
+        everyone = torch.stack(gathered)
+        low, high = everyone[:, :, :1].amin(0), everyone[:, :, 1:2].amax(0)
+        _coarsen(table, low, high)
+        if twins := self._ranks.twins:
+            plain = np.array([key.kind == ACTIVATIONS and key not in self._meshes for key in keys])
+            same = torch.stack([gathered[twin] == mine for twin in twins]).all(2).any(0)
+            table.masked_fill_((same & cuda.upload(plain, where)).unsqueeze(1), 0)
+        dist.reduce(table, dist.get_global_rank(group, 0), group=group)
+        if report and self._recorder:
+            download = cuda.Download(torch.cat([low, high, table[:, 2:]], 1))
+            self._recorder.defer(
+                "watch", lambda: _reported(report, keys, download), stamp, 8 * table.numel()
+            )
+
+    def _agree(self) -> tuple[list[Key], torch.device, dist.ProcessGroup]:
+        """The keys of all ranks, and where to merge. Drops what another rank also holds."""
+        group, host_group, _ = self._ranks
+        rank = dist.get_rank()
+        holders = {key: self._meshes.get(key, rank) for key in self.keys}
+        devices = [part.row.device for part in self._parts.values()]
+        where = next((one for one in devices if one.type != "cpu"), torch.device("cpu"))
+        claims: list[Any] = [None] * group.size()
+        dist.all_gather_object(claims, (holders, where.type), host_group)
+        for theirs, _ in claims:
+            for key, holder in theirs.items():
+                if key.kind != ACTIVATIONS and holder < holders.get(key, holder):
+                    self._parts.pop(key, None)
+        keys = _interleaved(tuple(theirs) for theirs, _ in claims)
+        if all(kind == where.type for _, kind in claims) and carries(group, where.type):
+            return keys, where, group
+        return keys, torch.device("cpu"), host_group
+
+    def _table(self, keys: list[Key], where: torch.device) -> torch.Tensor:
+        """A row for each key, with the part's size and implicit zeros in two more columns."""
+        blank = cuda.upload(np.array([math.inf, -math.inf] + [0] * (_WIDTH - 2)), where)
+        parts = [self._parts.get(key, _Part(blank, 0)) for key in keys]
+        pieces = [x for part in parts for x in (part.row.to(where), blank[len(part.row) :])]
+        sizes = cuda.upload(np.array([part[1:] for part in parts], np.float64), where)
+        return torch.cat([torch.cat(pieces).view(len(keys), _WIDTH), sizes], 1)
+
+
+def _host_part(values: HostValues, zoom: bool) -> _Part:
+    whole = host_histogram(values, DEFAULT)
+    fine = None
+    if zoom and is_narrow(whole.min, whole.max):
+        fine = host_histogram(values, fine_edges(whole.min, whole.max)).counts
+    row = torch.from_numpy(torch_kernel.encode(whole, fine))
+    return _Part(row, whole.num + whole.nans + whole.infs)
+
+
+def _summed(entries: list[tuple[Key, Any]]) -> list[Entry]:
+    """DTensors with their pending reductions done, by one collective for all of a layout."""
+    layouts: dict[Any, list[tuple[Key, Any]]] = {}
+    for key, tensor in entries:
+        layout = tensor.device_mesh, tensor.placements, tensor.dtype
+        layouts.setdefault(layout, []).append((key, tensor))
+    done = []
+    for (mesh, placements, _), members in layouts.items():
+        from torch.distributed.tensor import DTensor, Replicate
+
+        shards = [tensor.to_local().reshape(-1) for _, tensor in members]
+        pending = [place if place.is_partial() else Replicate() for place in placements]
+        total = DTensor.from_local(torch.cat(shards), mesh, pending).full_tensor()
+        after = [Replicate() if place.is_partial() else place for place in placements]
+        for (key, old), shard in zip(members, total.split([*map(len, shards)]), strict=True):
+            shard = shard.view(old.to_local().shape)
+            new = DTensor.from_local(shard, mesh, after, shape=old.shape, stride=old.stride())
+            done.append((key, new))
+    return list(done)
+
+
+def _interleaved(orders: Iterable[tuple[Key, ...]]) -> list[Key]:
+    """Every key, with one that some ranks lack placed before its successor on the others."""
+    merged: list[Key] = []
+    for order in dict.fromkeys(orders):
+        known, new = set(merged), list[Key]()
+        for key in order:
+            if key not in known:
+                new.append(key)
+            elif new:
+                at = merged.index(key)
+                merged[at:at], new = new, []
+        merged += new
+    return merged
+
+
+def _coarsen(table: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> None:
+    """Move the fine counts from the edges for this rank's range to those for the whole range."""
+    fine = table[:, _WIDTH - FINE_BUCKETS : _WIDTH]
+    starts = torch_kernel.fine_starts(table[:, :1], table[:, 1:2])
+    width, first = torch_kernel.fine_grid(low, high)
+    buckets = ((starts / width).floor() - first).nan_to_num(0.0).clamp(0, FINE_BUCKETS - 1)
+    fine.copy_(fine.new_zeros(fine.shape).scatter_add_(1, buckets.long(), fine))
+
+
+def _reported(report: Report, keys: list[Key], download: cuda.Download) -> Iterable[Output]:
+    found = {}
+    for key, row in zip(keys, download.wait(), strict=True):
+        plan = Plan(DEFAULT, zoom=key.kind == WEIGHTS)
+        found[key] = torch_kernel.decode(row[:_WIDTH], int(row[-2]), int(row[-1]), plan)
+    return report(found)
