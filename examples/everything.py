@@ -3,6 +3,7 @@
 import sys
 
 import numpy as np
+import onnx.parser
 import torch
 from matplotlib.figure import Figure
 from sklearn.datasets import load_digits, load_sample_image
@@ -48,9 +49,9 @@ def train(writer, model, images, labels, learning_rate):
 def evaluate(writer, model, images, labels):
     scores = model(images).softmax(1)
     guesses = scores.argmax(1)
-    wrong = (guesses != labels).nonzero()[:18, 0]
+    wrong = (guesses != labels).nonzero()[:15, 0]
     captions = [f"{labels[i]}, not {guesses[i]}" for i in wrong]
-    writer.add_images("digits/misread", images[wrong], captions=captions, columns=6)
+    writer.add_images("digits/misread", images[wrong], captions=captions, columns=5)
     writer.add_feature_maps("digits/stem", model.stem(images[:1]))
     writer.add_pr_curve("eights", labels == 8, scores[:, 8])
     writer.add_embedding(model(images), labels, images, tag="logits")
@@ -83,6 +84,15 @@ def log_media(writer):
     writer.add_mesh("tetrahedron", corners, colors=(corners > 0) * 255, faces=faces)
 
 
+def log_onnx(writer):
+    text = """<ir_version: 8, opset_import: ["": 17]>
+        linear (float[N, 64] x, float[64, 10] weight) => (float[N, 10] scores) {
+            logits = MatMul(x, weight)
+            scores = Softmax(logits)
+        }"""
+    writer.add_onnx_graph(onnx.parser.parse_model(text))
+
+
 def main(log_dir):
     torch.manual_seed(0)
     digits = load_digits()
@@ -95,6 +105,8 @@ def main(log_dir):
         settings = {"optimizer": {"name": "Adam", "lr": learning_rate}, "residual": True}
         writer.add_hparams(settings, {"accuracy": accuracy}, run_name=".")
         log_media(writer)
+    with fastev.SummaryWriter(f"{log_dir}/onnx") as writer:  # A run shows one graph.
+        log_onnx(writer)
     print(f"tensorboard --logdir {log_dir}")
 
 

@@ -43,7 +43,7 @@ class Server:
 
 @contextlib.contextmanager
 def serve(logdir, load_fast, *flags, env=None):
-    """Run TensorBoard with its Rust loader (`load_fast`) or its Python one, and yield a `Server`."""
+    """Yield the `Server` of a TensorBoard with its Rust loader (`load_fast`) or Python one."""
     command = [sys.executable, "-m", "tensorboard.main", f"--logdir={logdir}"]
     command += ["--host=127.0.0.1", "--port=0", f"--load_fast={str(load_fast).lower()}", *flags]
     with tempfile.TemporaryDirectory() as scratch:

@@ -19,8 +19,8 @@ from tests.tensorboard_server import serve
 
 RUN = "everything"
 AWKWARD = '../a&b #1 + "c"\t%41 损失 (tfevents'
-PLUGINS = "scalars custom_scalars histograms distributions images audio text graphs".split()
-PLUGINS += ["pr_curves", "hparams", "mesh", "projector", "timeseries"]
+PLUGINS = ["scalars", "custom_scalars", "histograms", "distributions", "images", "audio", "text"]
+PLUGINS += ["graphs", "pr_curves", "hparams", "mesh", "projector", "timeseries"]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def server(request, logdir):
         ]:
             path = "/data/plugin/scalars/scalars"
             running.wait(path, lambda got, last=last: got[-1][1:] == last, run=run, tag=tag)
-        running.wait("/data/runs", lambda got: len(got) == 9)
+        running.wait("/data/runs", lambda got: len(got) == 10)
         running.wait("/data/plugin/scalars/tags", lambda got: sum(map(bool, got.values())) == 8)
         running.wait("/data/plugin/mesh/tags", lambda got: got.get(RUN))  # The last to be logged.
         yield running
@@ -110,7 +110,7 @@ def test_images_and_video(server, get):
     assert (image("media/pan").n_frames, image("media/pan").size) == (10, (128, 128))
     assert image("digits/stem").size == (35, 35)
     assert image("digits/confusion").size == (400, 300)
-    assert image("digits/misread").width == 6 * 72
+    assert image("digits/misread").width == 5 * 72
 
 
 def test_audio(server, get):
@@ -134,6 +134,19 @@ def test_graph(get):
     assert nodes["Classifier/add"].input == sources
     [shape] = nodes["Classifier/add"].attr["_output_shapes"].list.shape
     assert [dim.size for dim in shape.dim] == [4, 16, 8, 8]
+
+
+def test_onnx_graph(get):
+    graph = text_format.Parse(get("graphs/graph", f"{RUN}/onnx"), GraphDef())
+    edges = {node.op: node.input for node in graph.node if node.input}
+    assert edges == {"MatMul": ["x", "weight"], "Softmax": ["logits"], "Output": ["scores"]}
+
+
+def test_time_series(get):
+    tags = get("timeseries/tags")
+    assert "loss/mean" in tags["scalars"]["runTagInfo"][RUN]
+    assert tags["histograms"]["runTagInfo"][RUN] == ["head/weight"]
+    assert len(tags["images"]["tagRunSampledInfo"]) == 6
 
 
 def test_pr_curve(get):

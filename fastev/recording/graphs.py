@@ -60,7 +60,7 @@ def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     return _unwrapped(compiled) if isinstance(compiled, torch.nn.Module) else model
 
 
-def _uncompiled() -> contextlib.AbstractContextManager[Any]:
+def _uncompiled() -> Any:
     if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
         return torch.compiler.set_stance("force_eager")
     return contextlib.nullcontext()
@@ -122,7 +122,8 @@ def _left_as_it_was(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, attributes, buffers, training in saved:
             if _weights(module) == weights[id(module)]:  # A module that built itself stays built.
-                vars(module).clear()
+                for name in vars(module).keys() - attributes.keys():
+                    del vars(module)[name]
                 vars(module).update(attributes)
                 for name in {name for name, _ in module._buffers.items()} - set(buffers):
                     del module._buffers[name]

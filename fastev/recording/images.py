@@ -39,6 +39,7 @@ def log_images(
     across = min(positive_int(columns, "columns"), len(batch))
     _check_grid(batch, across)
     texts = None if captions is None else _labels(len(batch), captions, "captions")
+    check_event_size(drawing.captioned_bytes(batch, texts) if texts else 0)
     tag = recorder.tag(tag, "image")
 
     def build(batch: Array) -> Iterator[Summary]:
@@ -147,7 +148,7 @@ def _labels(count: int, labels: Any, what: str) -> list[str]:
         raise ValueError(
             f"{what} may have {drawing.LONGEST_LABEL} characters each, got {longest}; try add_text"
         )
-    return texts
+    return [drawing.drawable(text) for text in texts]
 
 
 def _corners(boxes: Any) -> Array:

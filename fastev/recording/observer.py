@@ -2,7 +2,7 @@
 
 A function mode sees each torch call that Python makes, and module hooks say in whose `forward`.
 Each live tensor is mapped to the output that last wrote it, which gives the edges. TorchScript
-makes no Python calls, so there a dispatch mode sees the kernels instead.
+and C++ extensions make no Python calls, so there a dispatch mode sees the kernels instead.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import reprlib
 import threading
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -41,8 +42,7 @@ def observe(
     with contextlib.ExitStack() as stack:
         stack.enter_context(modules.register_module_forward_pre_hook(graph.enter))
         stack.enter_context(modules.register_module_forward_hook(graph.leave, always_call=True))
-        if any(isinstance(part, torch.jit.ScriptModule) for part in model.modules()):
-            stack.enter_context(_Kernels(graph))
+        stack.enter_context(_Kernels(graph))
         stack.enter_context(_Calls(graph))
         result = forward()
     for path, tensor in _tensors(result, ""):
@@ -145,7 +145,7 @@ class _Calls(TorchFunctionMode):
         self._graph = graph
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        self, func: Any, kinds: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = getattr(func, "__name__", type(func).__name__)
         if name == "__get__":  # A property, such as `T`.
@@ -154,12 +154,14 @@ class _Calls(TorchFunctionMode):
 
 
 class _Kernels(TorchDispatchMode):
+    supports_higher_order_operators = True  # Such as `torch.cond`, which is then one node.
+
     def __init__(self, graph: _Graph) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._graph = graph
 
     def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        self, func: Any, kinds: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return self._graph.call(func.__name__.partition(".")[0], func, args, kwargs or {})
 
@@ -175,13 +177,19 @@ def _operands(value: Any) -> list[torch.Tensor]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
-def _tensors(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+def _tensors(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors in a model's input or output, each with the keys that lead to it."""
-    if isinstance(value, torch.Tensor):
-        yield path, value
-    elif depth < _DEEPEST:
-        for key, part in _parts(value):
-            yield from _tensors(part, f"{path}.{key}" if path else str(key), depth + 1)
+    seen: dict[int, object] = {}
+
+    def search(value: Any, path: str, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
+        if isinstance(value, torch.Tensor):
+            yield path, value
+        elif depth < _DEEPEST and id(value) not in seen:
+            seen[id(value)] = value
+            for key, part in _parts(value):
+                yield from search(part, f"{path}.{key}" if path else str(key), depth + 1)
+
+    return search(value, path, 0)
 
 
 def _parts(value: Any) -> list[tuple[Any, Any]]:
@@ -193,6 +201,5 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
         return [
             (field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)
         ]
-    if isinstance(value, torch.distributions.Distribution):
-        return list(vars(value).items())
-    return []
+    is_code = isinstance(value, torch.nn.Module | types.ModuleType | type)
+    return [] if is_code else list(getattr(value, "__dict__", {}).items())

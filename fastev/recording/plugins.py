@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -152,7 +153,7 @@ def _json(config: Any) -> str:
 def log_tensor(recorder: Recorder, tag: Any, tensor: Any, when: Stamp) -> None:
     check_event_size(value_count(tensor) * getattr(getattr(tensor, "dtype", None), "itemsize", 1))
     if is_tensor(tensor) and tensor.is_complex() and tensor.element_size() < 8:
-        tensor = tensor.cfloat()
+        tensor = tensor.to(sys.modules["torch"].complex64)  # numpy has none as narrow.
     data = to_numpy(tensor)
     if data.dtype.name not in DTYPES:
         raise TypeError(f"expected numbers of up to 64 bits, got {describe(tensor)}")

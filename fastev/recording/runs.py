@@ -21,7 +21,13 @@ def log_scalar_group(recorder: Recorder, main_tag: Any, group: Any, stamp: Stamp
             (scalars_run(tag, key if type(key) is str else label_text(key)), tag, value)
             for key, value in items(group, "tag_scalar_dict")
         ]
-    log_scalars(recorder, scalars, stamp)
+    if all(type(value) is float for _, _, value in scalars):  # Nothing is left to check.
+        series, pipeline, (step, now) = recorder.scalar_series, recorder.pipeline, stamp
+        pipeline.queue.extend([(series(tag, run), x, step, now) for run, _, x in scalars])
+        if len(pipeline.queue) > pipeline.attention:
+            pipeline.attend()
+    else:
+        log_scalars(recorder, scalars, stamp)
 
 
 def log_hparams(
@@ -36,9 +42,8 @@ def log_hparams(
     log_scalars(recorder, [(run, tag, value) for tag, value in scalars.items()], stamp)
     for summary in summaries:
         recorder.write("hparams", summary, stamp, run)
-    if recorder.first_time(("session", run)):
-        recorder.first_time((run, repr(values)))
-    elif recorder.first_time((run, repr(values))):
+    is_new = recorder.first_time(("hparams", run, hash(summaries[0].SerializeToString())))
+    if is_new and not recorder.first_time(("session", run)):
         recorder.warn_once(
             f"TensorBoard shows only the first hyperparameters of the run {run or '.'!r}; "
             "log them in one call, or give each call a run_name of its own"

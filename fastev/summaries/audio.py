@@ -54,4 +54,4 @@ def _samples(frames: Array) -> Array:
         silence = 128 if frames.dtype.kind == "u" else 0
         return ((frames.astype(np.int32) - silence) << (32 - 8 * frames.itemsize)) >> 16
     amplitudes = frames.astype(np.result_type(frames.dtype, np.float32))
-    return np.nan_to_num(amplitudes.clip(-1, 1)) * 32767
+    return np.nan_to_num(amplitudes.clip(-1, 1) * 32767)  # type: ignore[no-any-return]

@@ -13,10 +13,15 @@ from fastev.arrays import Array
 from fastev.summaries.images import picture
 
 LONGEST_LABEL = 500
-_CAPTION_POINTS, _LINE_HEIGHT, _PADDING = 12, 15, 4
+_CAPTION_POINTS, _LINE_HEIGHT, _PADDING = 14, 17, 4
 _LEAST_TILE = 64
 _LEAST_LINE = 20  # Characters.
 _FAR = 10_000  # Pixels outside a picture. Further corners are moved here, to bound the drawing.
+
+
+def drawable(text: str) -> str:
+    """Pillow's font would draw the same empty box for most of what is not ASCII, so escape that."""
+    return text.encode("ascii", "backslashreplace").decode()
 
 
 def draw_boxes(image: Image.Image, boxes: Array, labels: Sequence[str] | None) -> None:
@@ -33,6 +38,14 @@ def draw_boxes(image: Image.Image, boxes: Array, labels: Sequence[str] | None) -
             pen.text((x0 + inset, y), label, "black", font)
 
 
+def captioned_bytes(batch: Array, captions: Sequence[str]) -> int:
+    """About how much memory `captioned` needs."""
+    count, height, width, _ = batch.shape
+    lines = max(len(text) // _LEAST_LINE + len(text.splitlines()) for text in captions)
+    cell_height = max(height, 2 * _LEAST_TILE) + lines * _LINE_HEIGHT
+    return int(4 * count * max(width, 2 * _LEAST_TILE) * cell_height)
+
+
 def captioned(batch: Array, captions: Sequence[str], columns: int) -> Image.Image:
     """A grid of RGB or RGBA tiles on white, each above its caption.
 
@@ -42,7 +55,7 @@ def captioned(batch: Array, captions: Sequence[str], columns: int) -> Image.Imag
     zoom = -(-_LEAST_TILE // max(height, width))
     height, width = height * zoom, width * zoom
     font = ImageFont.load_default(_CAPTION_POINTS)
-    wrapped = [_lines(caption, max(width // 7, _LEAST_LINE)) for caption in captions]
+    wrapped = [_lines(caption, max(width // 8, _LEAST_LINE)) for caption in captions]
     widest = max((font.getlength(line) for lines in wrapped for line in lines), default=0)
     cell_width = max(width, math.ceil(widest)) + 2 * _PADDING
     cell_height = height + _LINE_HEIGHT * max(map(len, wrapped)) + 2 * _PADDING

@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import enum
+import math
 import numbers
 import types
 from collections.abc import Iterator
@@ -99,6 +100,6 @@ def _cell(value: Any) -> HParamsPluginData.Value:
         return _Value(bool_value=value)
     if isinstance(value, int) and abs(value) > 2**53:  # A float64 would change such a seed.
         return _Value(string_value=str(value))
-    if isinstance(value, numbers.Real):
+    if isinstance(value, numbers.Real) and math.isfinite(value):  # TensorBoard hides the others.
         return _Value(number_value=float(value))
     return _Value(string_value=label_text(getattr(value, "__name__", value)))

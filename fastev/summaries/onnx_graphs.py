@@ -15,7 +15,7 @@ def onnx_nodes(onnx: Any, graph: Any) -> list[Node]:
     known |= {weight.name: tuple(weight.dims) for weight in graph.initializer}
     ops = dict.fromkeys((value.name for value in graph.input), "Input")
     ops |= dict.fromkeys((weight.name for weight in graph.initializer), "Parameter")
-    steps = [(op, [], [name], []) for name, op in ops.items()]
+    steps: list[tuple[str, Any, Any, Any]] = [(op, [], [name], []) for name, op in ops.items()]
     steps += [(n.op_type, n.input, n.output, n.attribute) for n in graph.node if any(n.output)]
 
     nodes: dict[str, Node] = {}

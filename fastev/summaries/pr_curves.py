@@ -24,7 +24,7 @@ def curve(labels: Array, scores: Array, weights: Array, thresholds: int) -> Arra
 
 
 def _ratio(part: Array, whole: Array) -> Array:
-    return part / np.where(whole > 0, whole, 1)  # type: ignore[no-any-return]
+    return part / np.where(whole > 0, whole, 1)
 
 
 def curve_summary(tag: str, rows: Array) -> Summary:

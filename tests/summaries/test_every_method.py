@@ -32,6 +32,7 @@ BAD = [
     (lambda w: w.add_images("T", IMAGE[None], captions=["a" * 501]), "500 characters"),
     (lambda w: w.add_images("T", [IMAGE, IMAGE[:, :4]]), "shape"),
     (lambda w: w.add_images("T", HUGE), "2 GiB"),
+    (lambda w: w.add_images("T", np.zeros((50_000, 1, 1, 1)), captions=["a"] * 50_000), "2 GiB"),
     (lambda w: w.add_image_with_boxes("T", IMAGE, [[0, 0, 1]]), "xmin, ymin, xmax, ymax"),
     (lambda w: w.add_image_with_boxes("T", IMAGE, [[0, 0, 1, np.nan]]), "finite"),
     (lambda w: w.add_image_with_boxes("T", IMAGE, [0, 0, 1, 1], labels=[]), "expected 1 labels"),

@@ -1,5 +1,6 @@
 import copy
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -94,6 +95,7 @@ def overwriting(self, x, y):
 
 
 X = torch.ones(2)
+SCRIPT = torch.jit.CompilationUnit("def twice(x):\n    return x * 2\n")
 CASES = [
     (branching, X, {"y": "relu(x)", "more.0": "relu(x)"}),
     (branching, (-X, None), {"y": "tanh(x)", "more.0": "tanh(x)"}),
@@ -106,6 +108,13 @@ CASES = [
     (lambda self: torch.zeros(1).cos(), None, "cos(zeros)"),
     (lambda self, x: x.T @ X, np.ones((2, 2), "f4"), "matmul(T(x), constant)"),
     (lambda self, x: x + nn.functional.dropout(x, training=False), X, "add(x, dropout(x))"),
+    (lambda self, x: SimpleNamespace(y=x.t.exp()), SimpleNamespace(t=X), {"y": "exp(x.t)"}),
+    (lambda self, x: SCRIPT.twice(x.exp()).cos(), X, "cos(mul(exp(x)))"),
+    (
+        lambda self, x: torch.cond(x[0] > 0, torch.sin, torch.cos, (x,)),
+        X,
+        "cond(gt(getitem(x)), x)",
+    ),
     (overwriting, (X, X), "split(mul(getitem(setitem(relu(x), getitem(y))))):1"),
     (lambda self, x: torch.distributions.Poisson(x), X, {"rate": "broadcast_tensors(x)"}),
 ]

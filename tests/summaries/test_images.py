@@ -126,6 +126,7 @@ def test_each_caption_is_below_its_whole_picture(ours):
     assert drawn.shape[1] // 2 <= columns.min() and columns.max() < drawn.shape[1] - 1
     assert np.array_equal(sheet(torch.tensor([3, 5])), sheet(["3", "5"]))
     assert not np.array_equal(sheet([3, 5]), sheet([3, 6]))
+    assert not np.array_equal(sheet(["猫", "é"]), sheet(["狗", "é"]))
 
 
 def test_feature_maps_stretch_each_channel_of_the_first_sample(ours):

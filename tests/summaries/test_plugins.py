@@ -98,6 +98,7 @@ def test_a_mesh_needs_no_batch_axis_and_takes_arrays_in_its_config(ours, torchs)
         (torch.tensor([2.0**17, 2.0**-30]).bfloat16(), np.float32([2.0**17, 2.0**-30])),
         (jnp.array([2.0**17], jnp.bfloat16), np.float32([2.0**17])),
         (torch.tensor([1 + 2j]).conj(), np.complex64([1 - 2j])),
+        (torch.tensor([1.0, 2.0]).half().view(torch.complex32), np.complex64([1 + 2j])),
         (torch.eye(2).to_sparse(), np.eye(2, dtype="f4")),
         ([[1, 2]], np.array([[1, 2]])),
     ],

@@ -77,15 +77,29 @@ def test_ordinary_values_are_coerced_and_nested_ones_flattened(ours):
         activation=torch.relu,
         dtype=torch.float16,
         seed=2**63 + 1,
+        clip=np.inf,
         by_class={3: b"\xff"},
     )
     run = ours(lambda w: w.add_hparams(given, {"val": {"loss": torch.tensor(1.0)}}, run_name="."))
     expected = {
-        **{"flag": True, "numpy/b": True, "numpy/i": 4.0, "numpy/f": 0.5, "tensor/one": 2.0**17},
-        **{"tensor/two": "[1, 2]", "args/betas": "(0.9, 0.99)", "args/schedule/warm_up": 5.0},
-        **{"sizes": "[64, 32]", "names": "['a', 'b']", "path": "/data", "mode": "FAST"},
-        **{"layer": "ReLU", "activation": "relu", "dtype": "torch.float16"},
-        **{"seed": "9223372036854775809", "by_class/3": r"\xff"},
+        "flag": True,
+        "numpy/b": True,
+        "numpy/i": 4.0,
+        "numpy/f": 0.5,
+        "tensor/one": 2.0**17,
+        "tensor/two": "[1, 2]",
+        "args/betas": "(0.9, 0.99)",
+        "args/schedule/warm_up": 5.0,
+        "sizes": "[64, 32]",
+        "names": "['a', 'b']",
+        "path": "/data",
+        "mode": "FAST",
+        "layer": "ReLU",
+        "activation": "relu",
+        "dtype": "torch.float16",
+        "seed": "9223372036854775809",
+        "clip": "inf",
+        "by_class/3": r"\xff",
     }
     assert {k: repr(v) for k, v in hparams(run).items()} == {
         k: repr(v) for k, v in expected.items()
