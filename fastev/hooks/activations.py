@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -58,35 +58,35 @@ class Activations:
         self.training, self.everything = training, everything
         if not self._selection:
             return
-        if self._hooks.traced:
-            self._compiled = True
         wanted = training is not None or everything is not None
         tree = places(self._model) if wanted else []
-        if any_compiled(place.module for place in tree):
-            self._compiled = True
-        if self._compiled and not self._explicit:
-            self._guard.warn_once(_COMPILED)
-            self.training = self.everything = None
-            self._selection = ()
-            if not self._hooks.traced:  # Code that was traced with them would be compiled again.
-                self._detach()
-        elif wanted:
-            self._attach(tree)
-            if self._explicit and self._compiled is not False:
-                self._eager.hold()
-        else:
+        if self._gives_way_to_compiler(place.module for place in tree) or not wanted:
             self._detach()
+            return
+        self._attach(tree)
+        self._hooks.evade_compiler()
+        if self._explicit and self._compiled is not False:
+            self._eager.hold()
 
     def explain_absence(self) -> None:
         """Say why a logged step had no activations."""
-        if not self._selection or (self._hooks.traced and not self._explicit):
+        if not self._selection or self._gives_way_to_compiler(self._model.modules()):
             return
         self._guard.warn_once(
             "watch saw no activations in a logged step. It takes them from passes that begin in "
             "train() mode with gradients on, and from compiled code only with activations=True"
         )
-        if self._explicit and self._compiled is False:
+        if self._compiled is False:
             self._compiled = None
+
+    def _gives_way_to_compiler(self, modules: Iterable[nn.Module]) -> bool:
+        """Note whether the model is compiled, which ends the default activations."""
+        if self._hooks.traced or any_compiled(modules):
+            self._compiled = True
+            if not self._explicit:
+                self._guard.warn_once(_COMPILED)
+                self.close()
+        return not self._selection
 
     def close(self) -> None:
         self.training = self.everything = None
@@ -114,7 +114,8 @@ class Activations:
             for place in tree
             if place.path in around or (place.parent and not place.parent.path)
         }
-        self._passes = Passes(self._model, entrances.values())
+        *_, root = (place.module for place in tree if not place.path)  # Inside its wrappers.
+        self._passes = Passes(root, entrances.values())
         spared = {id(module) for layer in self._fused for module in layer.modules()}
         for module in entrances.values():
             if not (id(module) in spared or isinstance(module, torch.jit.ScriptModule)):

@@ -2,12 +2,16 @@
 
 A module's hooks are in `OrderedDict`s, and both `pickle` and `copy` look for `__reduce_ex__` on the
 instance. So while one of ours is in such a dict, the dict describes itself without it.
+
+The compiler guards on the hooks that it traces, so that like blocks could no longer share their
+code, and never looks for hooks that come later. So ours can be taken out while it traces.
 """
 
 from __future__ import annotations
 
 import collections
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +40,17 @@ class Hooks:
 
     def after(self, module: nn.Module, hook: Callable[..., None], **options: bool) -> None:
         self._hide(module, module.register_forward_hook(self._eager(hook), **options))
+
+    def evade_compiler(self) -> None:
+        """Be absent whenever `torch.compile` traces. This imports the compiler."""
+        from torch._dynamo import config
+        from torch._dynamo.callback import callback_handler
+
+        if config.skip_nnmodule_hook_guards:
+            _evading.add(self)
+            if _take_out not in callback_handler.start_callbacks:  # A reset forgets it.
+                callback_handler.register_start_callback(_take_out)
+                callback_handler.register_end_callback(_put_back)
 
     def remove(self) -> None:
         while self._added:
@@ -72,6 +87,23 @@ class Hooks:
                 hook(*args)
 
         return run
+
+
+_evading: weakref.WeakSet[Hooks] = weakref.WeakSet()
+_taken_out: list[tuple[dict[int, Any], int, Any]] = []
+
+
+def _take_out(*_: object) -> None:
+    for hooks in _evading:
+        for module, handle in hooks._added:
+            tables = [table for table in _tables(module) if handle.id in table]
+            _taken_out.extend((table, handle.id, table.pop(handle.id)) for table in tables)
+
+
+def _put_back(*_: object) -> None:
+    for table, key, value in _taken_out:
+        table[key] = value
+    _taken_out.clear()
 
 
 def recomputing() -> bool:

@@ -7,11 +7,13 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 _holders: set[int] = set()
 _stance = contextlib.ExitStack()
@@ -46,7 +48,7 @@ def any_compiled(modules: Iterable[nn.Module]) -> bool:
     return compiler_loaded() and any(
         "_orig_mod" in module._modules
         or module._compiled_call_impl is not None
-        or _is_compiled(vars(module).get("forward", type(module).forward))
+        or _is_compiled(inspect.getattr_static(module, "forward"))
         for module in modules
     )
 
@@ -54,6 +56,17 @@ def any_compiled(modules: Iterable[nn.Module]) -> bool:
 def _is_compiled(function: object) -> bool:
     disabled = getattr(function, "_torchdynamo_disable", False)
     return hasattr(function, "_torchdynamo_orig_callable") and not disabled
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, at a fraction of its cost where nothing is being compiled."""
+    disabled = torch.compiler.disable(function)
+    compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+    def run(*args: Any) -> Any:
+        return disabled(*args) if is_dynamo_compiling() or compiler() else function(*args)
+
+    return run
 
 
 def called_through_compile() -> bool:

@@ -12,11 +12,11 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from fastev.arrays import describe
+from fastev.hooks.compiled import untraced
 
 
 def checked_optimizers(given: Any) -> list[Optimizer]:
@@ -57,9 +57,8 @@ class Steps:
         self._readied: set[Optimizer] = set()
         self._handles = []
         if optimizers:  # Their steps may be compiled.
-            before, after, self._closure_ran = map(
-                torch.compiler.disable, (self._before, self._after, self._announce)
-            )
+            before, after = untraced(self._before), untraced(self._after)
+            self._closure_ran = untraced(self._announce)
             for optimizer in optimizers:
                 self._handles.append(optimizer.register_step_pre_hook(before))
                 self._handles.append(optimizer.register_step_post_hook(after))

@@ -43,7 +43,10 @@ class Passes:
     def __init__(self, root: nn.Module, modules: Iterable[nn.Module]) -> None:
         self._root = root
         self._modules = {id(module): module for module in modules}
-        forwards = (inspect.unwrap(type(module).forward) for module in self._modules.values())
+        forwards = (
+            inspect.unwrap(inspect.getattr_static(type(module), "forward"))
+            for module in self._modules.values()
+        )
         self._forwards = {getattr(forward, "__code__", None) for forward in forwards}
         self._mark = f"<fastev pass {id(self)}>"
         self._thread = _Thread()

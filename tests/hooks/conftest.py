@@ -13,6 +13,13 @@ def one_thread():
     torch.set_num_threads(before)
 
 
+@pytest.fixture(autouse=True)
+def no_surprises(capsys):
+    """A failure in a hook becomes a warning, which is printed where no test expects it."""
+    yield
+    assert "fastev:" not in capsys.readouterr().err
+
+
 @pytest.fixture
 def run(tmp_path):
     return tmp_path / "run"

@@ -28,6 +28,13 @@ def train(model, optimizer, steps, call=None):
         optimizer.step()
 
 
+def hook_count(model, *optimizers):
+    tables = [t for m in model.modules() for t in (m._forward_hooks, m._forward_pre_hooks)]
+    for optimizer in optimizers:
+        tables += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    return sum(map(len, tables))
+
+
 def steps(run):
     """{tag: [step, ...]} of the histograms."""
     return {tag: [step for step, _ in points] for tag, points in histograms(run).items()}

@@ -169,6 +169,20 @@ def test_tracing_is_not_a_pass(one_step):
         )
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_part_and_an_export_disturb_nothing(one_step):
+    model = nn.Sequential(torch.jit.script(nn.Linear(6, 6)), nn.ReLU())
+    plain = nn.Sequential(model[1])
+
+    def work():
+        torch.export.export(plain, (batch(),), strict=True)
+        model(batch())
+
+    found = one_step(model, work)
+    assert sizes(found) == {"1": 30}
+    assert "weights/0.weight" in found
+
+
 @dataclasses.dataclass
 class Result:
     logits: torch.Tensor
@@ -233,7 +247,12 @@ def test_names_drop_wrappers(one_step, run):
     inner = Net()
     inner.blocks[0] = checkpoint_wrapper(inner.blocks[0])
     model = nn.DataParallel(inner)
-    assert sizes(one_step(model, lambda: model(batch()).sum().backward())) == ONE_PASS
+
+    def work():
+        model(batch()).sum().backward()
+        inner.eval()(batch())
+
+    assert sizes(one_step(model, work)) == ONE_PASS
     assert names(run, "weights") == {name for name, _ in Net().named_parameters()}
 
 

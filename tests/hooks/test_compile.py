@@ -95,6 +95,31 @@ def test_explicit_activations_leave_other_steps_compiled(writer, run, backend, w
     assert_holds(logged(run)["activations/body.1", 0], mlp()[:2](batch()))
 
 
+def test_like_blocks_that_are_compiled_after_watch_still_share_their_code(writer, backend):
+    blocks = [Model() for _ in range(12)]
+    model = nn.Sequential(*(part for block in blocks for part in (block, nn.Linear(2, 6))))
+    optimizer = sgd(model)
+    with (
+        pytest.warns(UserWarning, match="this model is compiled"),
+        fastev.watch(model, writer, optimizer=optimizer, every=2),
+    ):
+        for block in blocks:
+            block.compile(backend=backend, fullgraph=True)
+        train(model, optimizer, 3, lambda x: model(x.requires_grad_()))
+    model(batch().requires_grad_())
+    assert (len(backend.graphs), backend.runs) == (1, 48)
+
+
+def test_a_loss_that_compiles_in_a_logged_step_leaves_the_hooks_in_place(writer, run, backend):
+    model = Model()
+    optimizer = sgd(model)
+    loss = torch.compile(lambda y: y.sin(), backend=backend, fullgraph=True)
+    with fastev.watch(model, writer, optimizer=optimizer):
+        train(model, optimizer, 1, lambda x: loss(model(x)) + model(x))
+    writer.close()
+    assert logged(run)["activations/body.1", 0].num == 80
+
+
 def test_other_compiled_code_stays_compiled_when_the_model_is_not(writer, run, backend):
     model = Model()
     optimizer = sgd(model)

@@ -43,7 +43,16 @@ def assert_whole(got):
         assert_holds(got.found[tag], tensor, fine=tag.startswith("weights") and same_sign)
 
 
-@pytest.mark.parametrize("name", ["ddp", "fsdp", "fsdp_with_the_torch_kernel"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ddp",
+        "fsdp",
+        "fsdp_with_the_torch_kernel",
+        "hybrid_sharding",
+        "a_group_without_a_cpu_backend",
+    ],
+)
 def test_rank_0_writes_whole_tensors_and_all_activations(outcome, name):
     got = outcome(name)
     assert_whole(got)

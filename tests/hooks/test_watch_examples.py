@@ -15,7 +15,9 @@ def example(tmp_path, monkeypatch, capsys):
     def run(name):
         monkeypatch.chdir(tmp_path)
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-        last = capsys.readouterr().out.splitlines()[-1]
+        printed = capsys.readouterr()
+        assert "fastev:" not in printed.err
+        last = printed.out.splitlines()[-1]
         return tmp_path / last.removeprefix("tensorboard --logdir ")
 
     return run

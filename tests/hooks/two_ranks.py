@@ -9,6 +9,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -106,6 +107,19 @@ def fsdp_with_the_torch_kernel(rank, writer):
         return one_step(sharded(), writer, batch(rank))
     finally:
         del os.environ["FASTEV_KERNEL"]
+
+
+@scenario
+def hybrid_sharding(rank, writer):
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    return one_step(fully_shard(uneven(), mesh=mesh), writer, batch(rank))
+
+
+@scenario
+def a_group_without_a_cpu_backend(rank, writer):
+    """gloo has one, so this only pretends, to reach the second group that NCCL needs."""
+    with mock.patch.object(ranks, "carries", return_value=False):
+        return one_step(sharded(), writer, batch(rank), distributed=dist.new_group([0, 1]))
 
 
 @scenario
