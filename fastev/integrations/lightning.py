@@ -22,6 +22,7 @@ from fastev.writer import SummaryWriter
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+    from torch.optim import Optimizer
 
 if (
     TYPE_CHECKING
@@ -149,14 +150,14 @@ class Watch(pl.Callback):
         self._watcher = watch(
             pl_module,
             _writer(trainer),
-            optimizer=trainer.optimizers or None,
+            optimizer=_optimizers(trainer),
             # The loggers' step. `trainer.global_step` runs ahead of it with several optimizers.
             step=lambda: loop._batches_that_stepped,
             **self._options,
         )
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
-        if self._watcher is not None and not trainer.optimizers:
+        if self._watcher is not None and not _optimizers(trainer):
             self._watcher.step()
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -171,6 +172,11 @@ class Watch(pl.Callback):
         watcher, self._watcher = self._watcher, None
         if watcher is not None:
             watcher.close()
+
+
+def _optimizers(trainer: pl.Trainer) -> list[Optimizer]:
+    """Without the empty one that stands in when a module configures none."""
+    return [optimizer for optimizer in trainer.optimizers if optimizer.param_groups]
 
 
 def _writer(trainer: pl.Trainer) -> SummaryWriter | None:

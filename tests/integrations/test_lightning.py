@@ -14,7 +14,7 @@ import fastev
 from fastev.integrations.lightning import TensorBoardLogger, Watch
 from tests.integrations.programs import launch, launch_without_tensorboard, written_by
 from tests.integrations.scripts.lightning_runs import DATA, Module, fit
-from tests.readers import ROOT, events, histograms, scalars, values
+from tests.readers import ROOT, accumulator, events, histograms, scalars, values
 
 SCRIPT = ROOT / "tests/integrations/scripts/lightning_runs.py"
 NOTES = {"text": "a: b\n- c # 损失", "nested": {"depth": 2}}
@@ -124,6 +124,34 @@ def test_resuming_continues_the_curves_of_an_unbroken_run(tmp_path):
     train("resumed", 3, train("resumed", 1))
     assert steps(tmp_path / "resumed", "activations/net.1") == [0, 3, 6, 9]
     assert values(tmp_path / "resumed") == values(tmp_path / "unbroken")
+
+
+def test_purge_step_hides_what_was_logged_after_the_checkpoint(tmp_path):
+    checkpoints = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+    fit(Module(), TensorBoardLogger(tmp_path, "", "run"), Watch(every=2), checkpoints, max_epochs=3)
+    logger = TensorBoardLogger(tmp_path, "", "run", purge_step=4)
+    fit(Module(), logger, Watch(every=2), ckpt_path=tmp_path / "step=4.ckpt")
+    shown = accumulator(tmp_path / "run")
+    assert [point.step for point in shown.Scalars("loss")] == list(range(8))
+    assert [point.step for point in shown.Histograms("grads/net.0.bias")] == [0, 2, 4, 6]
+
+
+def test_a_module_that_updates_itself_without_an_optimizer(tmp_path):
+    class ByHand(Module):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            self.net(batch)
+            self.net[2].bias.data.fill_(self.current_epoch)
+
+        def configure_optimizers(self):
+            return None
+
+    logger = TensorBoardLogger(tmp_path)
+    fit(ByHand(), logger, Watch(every=4))
+    points = histograms(logger.log_dir)["weights/net.2.bias"]
+    assert [(step, histogram.sum) for step, histogram in points] == [(0, 0), (4, 1)]
+    assert steps(logger.log_dir, "activations/net.1") == [0, 4]
 
 
 def test_with_two_optimizers_the_steps_are_still_those_of_the_curves(tmp_path):
