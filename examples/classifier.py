@@ -27,7 +27,7 @@ def score(images, labels):
 
 with fastev.SummaryWriter(fastev.unique_dir("runs/classifier")) as writer:
     writer.add_graph(model, images[:1])
-    writer.add_images("inputs", images[:32])
+    writer.add_images("inputs", images[:32], captions=labels[:32].tolist())
 
     with fastev.watch(model, writer, optimizer=optimizer, every=len(batches), activations=False):
         for epoch in range(5):

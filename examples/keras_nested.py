@@ -74,5 +74,5 @@ if __name__ == "__main__":
     callback = TensorBoard(log_dir, histogram_freq=1, write_images=True)
     model = Forecaster()
     model.compile(keras.optimizers.Adam(0.01), "binary_crossentropy")
-    model.fit(*moving_squares(128), epochs=5, validation_split=0.25, callbacks=[callback])
+    model.fit(*moving_squares(40), epochs=5, validation_split=0.2, callbacks=[callback])
     print(f"tensorboard --logdir {log_dir}")

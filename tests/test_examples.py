@@ -1,17 +1,27 @@
-"""The examples run as a user runs them, and log what they promise."""
+"""The examples log what they promise, without tensorboard, tensorboardX or TensorFlow."""
 
 import json
 import re
 
-from tests.integrations.programs import launch, launch_without_tensorboard
+import pytest
+
+from tests.integrations.programs import launch_without_tensorboard
 from tests.readers import ROOT, events, histograms, scalars, values
 
+NAMES = ["classifier", "profiled_losses", "feature_maps", "keras_nested"]
+IN_TURN = "import runpy, sys\nfor path in sys.argv[1:]: runpy.run_path(path, run_name='__main__')"
 
-def run_example(name, folder, how=launch):
-    """The directory that the example tells its user to open."""
-    done = how(ROOT / "examples" / name, cwd=folder)
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """The directory that each example tells its user to open. One process saves on imports."""
+    folder = tmp_path_factory.mktemp("examples")
+    (folder / "runs/classifier").mkdir(parents=True)
+    scripts = [ROOT / "examples" / f"{name}.py" for name in NAMES]
+    done = launch_without_tensorboard("-c", IN_TURN, *scripts, cwd=folder)
     assert "fastev:" not in done.stderr
-    return folder / done.stdout.splitlines()[-1].removeprefix("tensorboard --logdir ")
+    printed = re.findall(r"^tensorboard --logdir (.*)$", done.stdout, re.M)
+    return {name: folder / path for name, path in zip(NAMES, printed, strict=True)}
 
 
 def images(run):
@@ -19,9 +29,8 @@ def images(run):
     return {tag: value.image for tag, value in last.items() if value.HasField("image")}
 
 
-def test_classifier(tmp_path):
-    (tmp_path / "runs/classifier").mkdir(parents=True)
-    run = run_example("classifier.py", tmp_path)
+def test_classifier(runs):
+    run = runs["classifier"]
     assert run.name == "classifier_1"
     curves = scalars(run)
     for name in ("loss", "accuracy"):
@@ -34,8 +43,8 @@ def test_classifier(tmp_path):
     assert set(histograms(run)) == {f"{k}/{p}" for k in ("weights", "grads") for p in parameters}
 
 
-def test_profiled_losses(tmp_path):
-    run = run_example("profiled_losses.py", tmp_path)
+def test_profiled_losses(runs):
+    run = runs["profiled_losses"]
     assert re.fullmatch(r"\d{8}-\d{6}", run.name)
     curves = scalars(run)
     for tag in ("loss/reconstruction", "loss/sparsity"):
@@ -46,14 +55,14 @@ def test_profiled_losses(tmp_path):
     assert [any(e["name"] == "aten::addmm" for e in t["traceEvents"]) for t in traces] == [True] * 2
 
 
-def test_feature_maps(tmp_path):
-    found = images(run_example("feature_maps.py", tmp_path))
+def test_feature_maps(runs):
+    found = images(runs["feature_maps"])
     assert set(found) == {"input", "conv2.0"}
     assert found["conv2.0"].height * found["conv2.0"].width >= 16 * 50 * 77
 
 
-def test_keras_nested_needs_neither_tensorflow_nor_tensorboardx(tmp_path):
-    root = run_example("keras_nested.py", tmp_path, launch_without_tensorboard)
+def test_keras_nested(runs):
+    root = runs["keras_nested"]
     assert len(histograms(root / "train")) == len(images(root / "train")) == 14
     (_, first), *_, (_, last) = scalars(root / "validation")["epoch_loss"]
     assert last < first

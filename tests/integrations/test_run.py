@@ -6,7 +6,7 @@ import zipapp
 
 import pytest
 
-from tests.integrations.programs import launch, written_by
+from tests.integrations.programs import launch, launch_without_tensorboard, written_by
 from tests.readers import ROOT, scalars
 
 PROGRAM = """\
@@ -88,7 +88,8 @@ def test_spawned_children_get_fastev_too(tmp_path):
             process.join()
     """
     (tmp_path / "train.py").write_text(textwrap.dedent(script))
-    assert launch("-m", "fastev", "run", "train.py", cwd=tmp_path).stdout == "True\n"
+    done = launch_without_tensorboard("-m", "fastev", "run", "train.py", cwd=tmp_path)
+    assert done.stdout == "True\n"
 
 
 def test_under_torchrun(tmp_path):
