@@ -79,9 +79,10 @@ def log_media(writer):
     seconds = np.arange(16000) / 8000
     writer.add_audio("fifth", 0.5 * np.sin(2 * np.pi * np.outer([440, 660], seconds)), 0, 8000)
 
-    corners = np.array([[1, 1, 1], [1, -1, -1], [-1, 1, -1], [-1, -1, 1]])
+    corners = [[0, 0, 1], [0, 1, -1], [-1, -1, -1], [1, -1, -1]]
+    colors = [[255, 255, 255], [255, 0, 0], [0, 255, 0], [0, 0, 255]]
     faces = [[0, 1, 2], [0, 3, 1], [0, 2, 3], [1, 3, 2]]
-    writer.add_mesh("tetrahedron", corners, colors=(corners > 0) * 255, faces=faces)
+    writer.add_mesh("tetrahedron", corners, colors, faces)
 
 
 def log_onnx(writer):

@@ -182,7 +182,7 @@ def test_mesh(get):
         served = get("mesh/data", tag="tetrahedron", content_type=kind, step=0, sample=0)
         return np.frombuffer(served, dtype).tolist()[:6]
 
-    assert data("VERTEX", np.float32) == [1, 1, 1, 1, -1, -1]
+    assert data("VERTEX", np.float32) == [0, 0, 1, 0, 1, -1]
     assert data("FACE", np.int32) == [0, 1, 2, 0, 3, 1]
     assert data("COLOR", np.uint8) == [255, 255, 255, 255, 0, 0]
 
