@@ -28,12 +28,16 @@ test-matrix: .venv/installed
 		--with 'crc32c==2.4' --with 'setuptools<80' $(MATRIX_TESTS)
 	$(MATRIX_RUN) --python $(NEWEST_PYTHON) --upgrade $(MATRIX_TESTS)
 
+test-tensorflow: .venv-tensorflow/installed
+	KERAS_BACKEND=tensorflow .venv-tensorflow/bin/pytest -q \
+		tests/integrations/test_keras.py tests/integrations/tensorflow_checks.py
+
 bench: .venv/installed
 	$(BIN)/python -m fastev bench
 
 bench-peers: .venv/installed
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
-	for name in real_weights kernels watchers gil; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in real_weights kernels watchers gil keras_weights; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 screenshots: .venv/installed
 	$(BIN)/python docs/screenshots.py
@@ -47,4 +51,9 @@ proto: .venv/installed
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements-dev.txt -e .
+	touch $@
+
+.venv-tensorflow/installed: requirements-tensorflow.txt pyproject.toml
+	$(PYTHON) -m venv .venv-tensorflow
+	.venv-tensorflow/bin/pip install -q -r requirements-tensorflow.txt -e .
 	touch $@

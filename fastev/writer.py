@@ -58,6 +58,7 @@ class SummaryWriter:
         max_pending_bytes: The most memory that snapshots and unwritten events may take.
         strict: Make `flush` and `close` raise `OSError` in a storage outage, instead of warning.
         storage_timeout: After how many seconds without an answer storage counts as out.
+        logdir: tensorboardX's name for `log_dir`.
     """
 
     _default_bins: Any = None
@@ -74,8 +75,11 @@ class SummaryWriter:
         max_pending_bytes: int = 256 << 20,
         strict: bool = False,
         storage_timeout: float = 30,
+        logdir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.log_dir = log_dir or default_dir(comment)
+        if log_dir and logdir:
+            raise TypeError("log_dir and logdir are two names for one argument; give only one")
+        self.log_dir = log_dir or logdir or default_dir(comment)
         self.purge_step = purge_step
         self.max_queue = max_queue
         self.flush_secs = flush_secs

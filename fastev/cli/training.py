@@ -82,7 +82,8 @@ def compare_training(
 ) -> dict[str, Any]:
     """Seconds for the whole loop until closed, and what each observer adds to the bare one."""
     seconds: dict[str, list[float]] = {name: [] for name in field}
-    _train(bare, 1, every, device)
+    for observer in field.values():  # To warm up.
+        _train(observer, 1, every, device)
     for _ in range(rounds):
         for name, observer in field.items():
             seconds[name].append(_train(observer, steps, every, device))

@@ -83,7 +83,7 @@ def _others(quick: bool) -> Iterator[Workload]:
     datasets = require("sklearn.datasets", "bench", "the benchmark")
     photo = torch.tensor(datasets.load_sample_image("china.jpg")[100:356, 100:356])
     image = photo.permute(2, 0, 1).contiguous() / 255
-    frames, rows, steps = (2, 200, 10) if quick else (20, 10_000, 200)
+    frames, rows, steps = (2, 200, 10) if quick else (20, 10_000, 1000)
 
     def images(writer: Any) -> None:
         for step in range(frames):
@@ -100,4 +100,4 @@ def _others(quick: bool) -> Iterator[Workload]:
         for step, group in enumerate(groups):
             writer.add_scalars("group", group, step)
 
-    yield Workload("add_scalars, 20 keys", grouped)
+    yield Workload(f"add_scalars, 20 keys, {steps:,} steps", grouped)

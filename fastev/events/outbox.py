@@ -13,43 +13,14 @@ from __future__ import annotations
 import collections
 import threading
 import time
-from typing import NamedTuple
 
 from fastev.diagnostics import warn
-from fastev.events.store import Asset, Refused, Store
+from fastev.events.entries import Barrier, Entry, Files, Records, drop_order, events_in, size_of
+from fastev.events.store import Refused, Store, write_asset
 from fastev.events.worker import Worker
 
 IDLE_SECONDS = 5.0
 _FIRST_RETRY, _LAST_RETRY = 0.05, 2.0
-_ENTRY_BYTES = 200
-
-
-class Records(NamedTuple):
-    run: str
-    data: bytes
-    events: int = 1
-    scalars: bool = False
-
-
-class Barrier:
-    """Is released once all that was logged before it is stored."""
-
-    def __init__(self, closing: bool) -> None:
-        self.closing = closing
-        self.encoded = False  # Whether all before it has reached the outbox.
-        self.passed = threading.Lock()
-        self.passed.acquire()
-
-
-Entry = Records | Asset | Barrier
-
-
-def size_of(entry: Entry) -> int:
-    return 0 if isinstance(entry, Barrier) else len(entry.data) + _ENTRY_BYTES
-
-
-def _events(entry: Entry) -> int:
-    return entry.events if isinstance(entry, Records) else int(isinstance(entry, Asset))
 
 
 class Outbox:
@@ -100,7 +71,7 @@ class Outbox:
 
     def losses(self) -> str:
         """What has not been written, in words."""
-        waiting = sum(map(_events, self._batch.copy() + self._queue.copy()))
+        waiting = sum(map(events_in, self._batch.copy() + self._queue.copy()))
         dropped = f" and {self._dropped:,} were dropped" if self._dropped else ""
         return f"{waiting:,} events are not written yet{dropped}"
 
@@ -132,21 +103,14 @@ class Outbox:
             self.worker.wake()
 
     def _drop(self, excess: int) -> None:
-        def expendability(entry: Entry) -> tuple[bool, int]:
-            return (
-                (True, 0)
-                if isinstance(entry, Records) and entry.scalars
-                else (False, -size_of(entry))
-            )
-
         doomed = set()
-        for entry in sorted(filter(_events, self._queue), key=expendability):
+        for entry in sorted(filter(events_in, self._queue), key=drop_order):
             if excess <= 0:
                 break
             doomed.add(id(entry))
             excess -= size_of(entry)
             self._queue_bytes -= size_of(entry)
-            self._dropped += _events(entry)
+            self._dropped += events_in(entry)
         self._queue = collections.deque(entry for entry in self._queue if id(entry) not in doomed)
 
     def _step(self, stay: bool) -> float | None:
@@ -187,7 +151,7 @@ class Outbox:
                             break
             for run, parts in runs.items():
                 data = b"".join([part.data for part in parts])
-                self._batch.append(Records(run, data, sum(map(_events, parts))))
+                self._batch.append(Records(run, data, sum(map(events_in, parts))))
             self._batch += others
             for _ in range(taken):  # Only now, so that `empty` is never true in between.
                 self._queue.popleft()
@@ -204,7 +168,7 @@ class Outbox:
         self._batch.popleft()
         barrier.passed.release()
 
-    def _write(self, entry: Records | Asset) -> bool:
+    def _write(self, entry: Records | Files) -> bool:
         """Whether we are done with this entry."""
         self._hurry = False
         self.attempts += 1
@@ -213,9 +177,11 @@ class Outbox:
             if isinstance(entry, Records):
                 self.store.append(entry.run, entry.data)
             else:
-                self.store.put(entry.path, self._content(entry))
+                for asset in entry.assets:
+                    self._writing_since = time.monotonic()
+                    write_asset(self.store, self._where, asset)
         except Refused as error:
-            warn(f"{_events(entry):,} events for {entry[0]!r} in {self._where} are lost: {error}")
+            warn(f"{events_in(entry):,} events for {entry[0]!r} in {self._where} are lost: {error}")
         except Exception as error:  # Each storage client has errors of its own.
             self._writing_since = None
             self._retry_at = time.monotonic() + self._back_off
@@ -225,15 +191,6 @@ class Outbox:
             return False
         self._succeeded()
         return True
-
-    def _content(self, asset: Asset) -> bytes:
-        if asset.merge is None:
-            return asset.data
-        current = self.store.read(asset.path)
-        try:
-            return asset.merge(current, asset.data)
-        except Exception as error:
-            raise Refused(error) from error
 
     def _begin_outage(self, cause: str) -> None:
         known, self._outage = self._outage, cause

@@ -28,7 +28,8 @@ from fastev.diagnostics import warn
 from fastev.events import lifecycle
 from fastev.events.buffers import Buffer, BufferPool
 from fastev.events.destination import Destination
-from fastev.events.outbox import IDLE_SECONDS, Barrier, Entry, Outbox, Records, size_of
+from fastev.events.entries import Barrier, Entry, Files, Records, size_of
+from fastev.events.outbox import IDLE_SECONDS, Outbox
 from fastev.events.records import message_record
 from fastev.events.scalars import Scalar, records_by_run
 from fastev.events.store import Asset
@@ -106,6 +107,11 @@ class Pipeline:
         self.queue.append(job)
         urgent = job.buffer is not None or job.nbytes >= _URGENT_BYTES
         if urgent or len(self.queue) > self.attention or self.pending_bytes > self._limit:
+            self.attend()
+
+    def submit_scalars(self, scalars: list[Scalar]) -> None:
+        self.queue.extend(scalars)
+        if len(self.queue) > self.attention:
             self.attend()
 
     def attend(self) -> None:
@@ -244,12 +250,15 @@ class Pipeline:
 
     def _run(self, job: Job) -> None:
         try:
+            assets = []
             for output in job.build():
                 if isinstance(output, Asset):
-                    self._keep(output)
+                    assets.append(output)
                 else:
                     data = message_record(output, job.step, job.wall_time)
                     self._keep(Records(job.run, data, scalars=job.scalars))
+            if assets:
+                self._keep(Files(job.tag, assets))
         except Exception as error:
             warn(f"could not log {job.tag!r} at step {job.step}: {type(error).__name__}: {error}")
         if job.buffer:

@@ -6,7 +6,9 @@ import itertools
 import os
 import re
 import socket
+import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
@@ -49,6 +51,25 @@ class Store(Protocol):
 
     def close(self) -> None:
         """Finish all files. Later records go to new ones."""
+
+
+_merging: weakref.WeakValueDictionary[tuple[int, str], threading.Lock] = (
+    weakref.WeakValueDictionary()
+)
+
+
+def write_asset(store: Store, root: str, asset: Asset) -> None:
+    if asset.merge is None:
+        store.put(asset.path, asset.data)
+        return
+    # Writers that share a directory take turns. A forked child must not use its parent's lock.
+    with _merging.setdefault((os.getpid(), root), threading.Lock()):
+        current = store.read(asset.path)
+        try:
+            merged = asset.merge(current, asset.data)
+        except Exception as error:
+            raise Refused(error) from error
+        store.put(asset.path, merged)
 
 
 class NewFiles:

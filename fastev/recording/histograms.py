@@ -6,19 +6,18 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from fastev._proto.wire_pb2 import Summary
 from fastev.arguments import Stamp
-from fastev.arrays import Array, HostValues, is_dtensor
+from fastev.arrays import HostValues, is_dtensor
 from fastev.diagnostics import naming
-from fastev.events.buffers import Buffer
 from fastev.events.pipeline import Job, Output, Pipeline
 from fastev.histogram import Histogram
+from fastev.histogram.cpu import compiled_kernel
 from fastev.histogram.edges import Bins
 from fastev.histogram.host import host_histogram, zoomed_histogram
 from fastev.histogram.kernels import located
 from fastev.recording.recorder import Recorder
+from fastev.recording.snapshots import take_snapshot
 from fastev.settings import forced_kernel
 from fastev.summaries.histograms import histogram_summary
 from fastev.summaries.scalars import scalar_summary
@@ -26,7 +25,6 @@ from fastev.summaries.scalars import scalar_summary
 if TYPE_CHECKING:
     from fastev.histogram.torch_kernel import DeviceValues
 
-_POOL_FROM = 1 << 15
 _MOST_IN_TRANSIT = 1 << 23
 
 
@@ -79,6 +77,8 @@ def summaries(
 def reduce(recorder: Recorder, requests: Sequence[Request], stamp: Stamp, bins: Bins) -> None:
     """Count each request's values as they are now. If one is not real numbers, none is counted."""
     forced = forced_kernel()
+    if forced == "numba":
+        compiled_kernel()  # Loads it here, where its absence can be raised.
     here: list[tuple[Request, Histogram | HostValues]] = []
     away: dict[tuple[object, bool], list[tuple[Request, DeviceValues]]] = {}
     for request in requests:
@@ -125,24 +125,9 @@ def _job(
     tag, _, then, zoom = request
     count = zoomed_histogram if zoom else host_histogram
     if isinstance(source, HostValues):
-        if snapshot := _snapshot(pipeline, source.data):
-            data, buffer = snapshot
-            copy = source._replace(data=data)
-            nbytes = 0 if buffer else data.nbytes
+        if snapshot := take_snapshot(pipeline, [source.data]):
+            [data], nbytes, buffer = snapshot
+            copy = HostValues(data, source.table, source.implicit_zeros)
             return Job(tag, lambda: then(count(copy, bins)), *stamp, "", nbytes, buffer)
         source = count(source, bins)
     return Job(tag, functools.partial(then, source), *stamp, nbytes=source.counts.nbytes)
-
-
-def _snapshot(pipeline: Pipeline, data: Array) -> tuple[Array, Buffer | None] | None:
-    """A copy and the buffer that holds it, or None if the backlog has no room for one."""
-    if data.nbytes < _POOL_FROM:
-        return data.copy("K"), None
-    buffer = pipeline.borrow(data.nbytes)
-    if buffer is None:
-        return None
-    # The order of values is nothing to a histogram, so copy them in the order of memory.
-    data = data.transpose(sorted(range(data.ndim), key=lambda axis: -abs(data.strides[axis])))
-    copy = np.ndarray(data.shape, data.dtype, buffer.data)
-    np.copyto(copy, data)
-    return copy, buffer

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
-
-import numpy as np
 
 from fastev._proto.wire_pb2 import Event, Summary
 from fastev.arguments import Stamp, tag_text
@@ -16,12 +13,10 @@ from fastev.events.pipeline import Job, Output, Pipeline
 from fastev.events.records import MAX_EVENT_BYTES
 from fastev.events.scalars import Series, series
 from fastev.events.store import Asset
+from fastev.recording.snapshots import take_snapshot
 
 MAX_TAGS = 1 << 14
 """How many tags are remembered. Past that the memory starts afresh, so it stays bounded."""
-
-_POOL_FROM = 1 << 15
-_ALIGNMENT = 64
 
 
 class Recorder:
@@ -109,16 +104,10 @@ class Recorder:
 
         It runs in the background on copies, or here if the backlog has no room for them.
         """
-        sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays]
-        if sum(sizes) < _POOL_FROM:
-            copies = [array.copy() for array in arrays]
-            self.defer(tag, lambda: build(*copies), stamp, nbytes + sum(sizes))
-        elif buffer := self.pipeline.borrow(sum(sizes)):
-            starts = itertools.accumulate([0, *sizes[:-1]])
-            copies = [
-                _copy(a, buffer.data[start:]) for a, start in zip(arrays, starts, strict=True)
-            ]
-            self.pipeline.submit(Job(tag, lambda: build(*copies), *stamp, "", nbytes, buffer))
+        if snapshot := take_snapshot(self.pipeline, arrays):
+            copies, copied, buffer = snapshot
+            job = Job(tag, lambda: build(*copies), *stamp, "", nbytes + copied, buffer)
+            self.pipeline.submit(job)
         else:
             built = list(build(*arrays))
             nbytes = sum(len(o.data) if isinstance(o, Asset) else o.ByteSize() for o in built)
@@ -127,15 +116,6 @@ class Recorder:
     def write(self, tag: str, message: Summary | Event, stamp: Stamp, run: str = "") -> None:
         """Write a finished message."""
         self.defer(tag, lambda: (message,), stamp, message.ByteSize(), run)
-
-
-def _copy(array: Array, memory: Array) -> Array:
-    """A copy in the same order of memory, which is the quickest to make."""
-    axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-    source = array.transpose(axes)
-    copy = np.ndarray(source.shape, source.dtype, memory)
-    np.copyto(copy, source)
-    return copy.transpose([axes.index(axis) for axis in range(array.ndim)])
 
 
 def check_event_size(nbytes: int) -> None:

@@ -22,10 +22,10 @@ def log_scalar_group(recorder: Recorder, main_tag: Any, group: Any, stamp: Stamp
             for key, value in items(group, "tag_scalar_dict")
         ]
     if all(type(value) is float for _, _, value in scalars):  # Nothing is left to check.
-        series, pipeline, (step, now) = recorder.scalar_series, recorder.pipeline, stamp
-        pipeline.queue.extend([(series(tag, run), x, step, now) for run, _, x in scalars])
-        if len(pipeline.queue) > pipeline.attention:
-            pipeline.attend()
+        series, (step, now) = recorder.scalar_series, stamp
+        recorder.pipeline.submit_scalars(
+            [(series(tag, run), x, step, now) for run, _, x in scalars]
+        )
     else:
         log_scalars(recorder, scalars, stamp)
 

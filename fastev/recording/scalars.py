@@ -40,10 +40,7 @@ def log_scalars(recorder: Recorder, scalars: Iterable[tuple[str, Any, Any]], sta
                 checked.append((recorder.scalar_series(tag, run), number, step, wall_time))
     if distant:
         _fetch(recorder, distant, stamp)
-    pipeline = recorder.pipeline
-    pipeline.queue.extend(checked)
-    if len(pipeline.queue) > pipeline.attention:
-        pipeline.attend()
+    recorder.pipeline.submit_scalars(checked)
 
 
 def log_tensor_scalar(recorder: Recorder, tag: Any, value: Any, stamp: Stamp, double: bool) -> None:
