@@ -80,6 +80,8 @@ def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
 def host_values(values: object) -> HostValues:
     """`values` as a bag of real numbers, sharing its memory wherever that is on the host."""
     if is_tensor(values):
+        if _is_plain_float32(values):
+            return HostValues(values.numpy(force=True))
         tensor, zeros = stored_values(values)
         return _tensor_values(tensor.cpu(), zeros)
     if type(values) is not np.ndarray:
@@ -164,6 +166,18 @@ def _saturating_float(value: Any) -> float:
 def _is_extension(dtype: np.dtype[Any]) -> bool:
     """Whether this is one of the narrow real types that JAX and Keras add to numpy."""
     return dtype.type.__module__ == "ml_dtypes" and "complex" not in dtype.name
+
+
+def _is_plain_float32(tensor: torch.Tensor) -> bool:
+    """The usual case, for which a small tensor's other checks would cost more than its copy."""
+    torch = sys.modules["torch"]
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.dtype is torch.float32
+        and tensor.layout is torch.strided
+        and tensor.is_cpu
+        and not tensor.is_nested
+    )
 
 
 def _needs_table(dtype: torch.dtype) -> bool:

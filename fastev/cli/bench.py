@@ -63,5 +63,5 @@ def _measure(quick: bool, device: str) -> dict[str, Any]:
         report["training"] = training.compare_training(observers, steps, every, rounds, device)
         report["unlogged_step_seconds"] = training.unlogged_step_seconds(20, 3 if quick else 60)
         progress.print("importing")
-        report["import"] = measuring.import_times(rounds if quick else 3 * rounds)
+        report["import"] = measuring.import_times(1 if quick else 3 * rounds)
     return report

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import contextlib
 import gc
 import importlib.util
@@ -133,8 +134,13 @@ def _peak_memory(wanted: bool) -> Iterator[dict[str, int]]:
 
 
 def import_times(rounds: int) -> dict[str, Any]:
-    """Seconds to import, each in a fresh interpreter."""
-    statements = {"numpy": "import numpy", "fastev": "from fastev import SummaryWriter"}
+    """Seconds to import, each in a fresh interpreter, from bytecode as after an install."""
+    compileall.compile_dir(Path(fastev.__file__).parent, quiet=2)
+    statements = {
+        "numpy": "import numpy",
+        "fastev": "from fastev import SummaryWriter",
+        "first writer": f"import fastev; fastev.SummaryWriter({tempfile.gettempdir()!r})",
+    }
     seconds: dict[str, list[float]] = {name: [] for name in statements}
     for _ in range(rounds):
         for name, statement in statements.items():

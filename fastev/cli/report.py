@@ -57,8 +57,8 @@ def print_report(console: Console, report: dict[str, Any]) -> None:
     idle, step = report["unlogged_step_seconds"], training["loops"]["bare"]["median"]
     share = idle * training["steps"] / step
     console.print(f"A step that watch does not log: {1e6 * idle:+.0f} µs, {share:+.2%} of a step.")
-    ours, numpy = report["import"]["fastev"], report["import"]["numpy"]
-    console.print(
-        f"Import: {_milliseconds(ours)} ms, {ours['median'] / numpy['median']:.2f}x numpy's."
-    )
+    imports = report["import"]
+    for name, label in (("fastev", "Import"), ("first writer", "Import and a first writer")):
+        ratio = imports[name]["median"] / imports["numpy"]["median"]
+        console.print(f"{label}: {_milliseconds(imports[name])} ms, {ratio:.2f}x numpy's import.")
     console.print(", ".join(f"{key} {value}" for key, value in report["hardware"].items()))

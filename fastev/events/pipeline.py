@@ -30,7 +30,7 @@ from fastev.events.buffers import Buffer, BufferPool
 from fastev.events.destination import Destination
 from fastev.events.entries import Barrier, Entry, Files, Records, size_of
 from fastev.events.outbox import IDLE_SECONDS, Outbox
-from fastev.events.records import message_record
+from fastev.events.records import crc32c, message_record
 from fastev.events.scalars import Scalar, records_by_run
 from fastev.events.store import Asset
 from fastev.events.worker import Worker
@@ -62,6 +62,7 @@ class Job:
 
 class Pipeline:
     def __init__(self, destination: Destination, purge_step: int | None, synchronous: bool) -> None:
+        crc32c()  # An import in the background could be cut off by a fork or by exit.
         self.destination = destination
         self._start(purge_step, synchronous)
         lifecycle.register(self)
@@ -85,6 +86,7 @@ class Pipeline:
         self._encoding = False
         self._open = False
         self._last_used = 0.0
+        self._resting = True  # Whether the encoder's next step is the first of a new thread.
 
     def restart_in_child(self) -> None:
         """After a fork: what was pending is the parent's to write, and its threads are gone."""
@@ -106,6 +108,8 @@ class Pipeline:
         self._job_bytes += job.nbytes + _JOB_BYTES
         self.queue.append(job)
         urgent = job.buffer is not None or job.nbytes >= _URGENT_BYTES
+        if urgent:
+            self._resting = False
         if urgent or len(self.queue) > self.attention or self.pending_bytes > self._limit:
             self.attend()
 
@@ -121,6 +125,7 @@ class Pipeline:
             return
         self._worker.wake()
         while self.pending_bytes > self._limit or len(self.queue) > _MAX_QUEUED:
+            self._worker.wake()
             self._buffers.clear()
             stuck = self._outbox.empty or self._outbox.outage()
             if (stuck and self._encoded) or not _can_wait():
@@ -177,6 +182,7 @@ class Pipeline:
             outbox.retry_now()
         barrier = Barrier(closing)
         self.queue.append(barrier)
+        self._resting = False
         self._worker.wake()
         while _can_wait():
             if barrier.passed.acquire(timeout=_POLL):
@@ -190,6 +196,11 @@ class Pipeline:
     # The encoding thread.
 
     def _step(self, stay: bool) -> float | None:
+        if self._resting and stay and self.queue:
+            # Small events wait for the first tick as for any other. Encoding them now would
+            # contend for the GIL with a caller who is most likely about to log more.
+            self._resting = False
+            return self._rest()
         self._encoding = True
         try:
             # Without a bound, a thread that logs without pause would keep us from the chores below.
@@ -200,8 +211,14 @@ class Pipeline:
         idle = time.monotonic() - self._last_used > IDLE_SECONDS
         if not stay or not self._open or (idle and self._outbox.empty):
             self._buffers.clear()
-            self.attention = 0
-            return 0.0 if self.queue else None
+            self.attention, self._resting = 0, True
+            if not self.queue:
+                return None
+            self._resting = False
+            return 0.0
+        return self._rest()
+
+    def _rest(self) -> float:
         room = (self._limit - self.pending_bytes) // _SCALAR_BYTES
         self.attention = 0 if self.synchronous else max(min(room, _MAX_QUEUED), 0)
         return _TICK

@@ -6,11 +6,11 @@ masked CRC32C of the payload. The payload is a serialised `Event`.
 
 from __future__ import annotations
 
+import functools
 import struct
 import time
+from collections.abc import Callable
 from typing import Any
-
-from crc32c import crc32c
 
 from fastev._proto.wire_pb2 import Event, SessionLog, SourceMetadata, Summary
 
@@ -24,6 +24,14 @@ _u32, _u64 = struct.Struct("<I").pack, struct.Struct("<Q").pack
 _time_field = struct.Struct("<Bd").pack
 
 
+@functools.cache
+def crc32c() -> Callable[[bytes], int]:
+    """Imported with the first writer: it loads `importlib.metadata`, a third of numpy's cost."""
+    from crc32c import crc32c
+
+    return crc32c
+
+
 def masked(crc: Any) -> Any:
     """A checksum, or an int64 array of them, as it is stored."""
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
@@ -31,11 +39,11 @@ def masked(crc: Any) -> Any:
 
 def length_field(length: int) -> bytes:
     packed = _u64(length)
-    return packed + _u32(masked(crc32c(packed)))
+    return packed + _u32(masked(crc32c()(packed)))
 
 
 def record(payload: bytes) -> bytes:
-    return b"".join((length_field(len(payload)), payload, _u32(masked(crc32c(payload)))))
+    return b"".join((length_field(len(payload)), payload, _u32(masked(crc32c()(payload)))))
 
 
 def _varint_field(key: int, number: int) -> bytes:

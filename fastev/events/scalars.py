@@ -15,10 +15,17 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
-from crc32c import crc32c
 
 from fastev._proto.wire_pb2 import Event, Summary
-from fastev.events.records import STEP_KEY, TIME_KEY, length_field, masked, record, stamp_fields
+from fastev.events.records import (
+    STEP_KEY,
+    TIME_KEY,
+    crc32c,
+    length_field,
+    masked,
+    record,
+    stamp_fields,
+)
 
 Series: TypeAlias = tuple[str, bytes]
 """A scalar tag in a run: the run, and the bytes of its events between the step and the value."""
@@ -72,7 +79,7 @@ def _by_columns(scalars: list[Scalar]) -> bytes:
     parts = [b""] * (3 * count)
     parts[0::3] = map(length_fields.__getitem__, lengths)
     parts[1::3] = payloads
-    parts[2::3] = _rows(masked(np.fromiter(map(crc32c, payloads), np.int64, count)).astype("<u4"))
+    parts[2::3] = _rows(masked(np.fromiter(map(crc32c(), payloads), np.int64, count)).astype("<u4"))
     return b"".join(parts)
 
 

@@ -13,15 +13,13 @@ from fastev.threads import start_thread
 
 T = TypeVar("T")
 
-CHUNK = 1 << 17
-
 
 def spread(
     work: Callable[[Iterable[Array]], T],
     data: Array,
     dtype: np.dtype[Any],
     per_thread: int,
-    chunk: int = CHUNK,
+    chunk: int,
 ) -> list[T]:
     """Split `data` into spans of at least `per_thread` values, and `work` through their chunks.
 

@@ -16,13 +16,14 @@ from collections.abc import Callable
 from fastev.arrays import HostValues
 from fastev.diagnostics import require, warn
 from fastev.histogram import numpy_kernel
-from fastev.histogram.edges import Edges
+from fastev.histogram.edges import DEFAULT, Bins, Edges
 from fastev.histogram.value import Histogram
 from fastev.settings import forced_kernel
 from fastev.threads import start_thread
 
 LOAD_AFTER_VALUES = 1 << 28
 _FIXED_COST_IN_VALUES = 1 << 13
+_IN_PLACE_FROM = 1 << 18
 _LONGEST_LOAD_SECONDS = 60
 
 _compiled: Callable[[HostValues, Edges], Histogram] | None = None
@@ -42,6 +43,12 @@ def count(values: HostValues, edges: Edges) -> Histogram:
         if importlib.util.find_spec("numba"):
             _loader = start_thread("load", _load_or_warn)
     return numpy_kernel.count(values, edges)
+
+
+def as_quick_as_a_copy(values: HostValues, bins: Bins) -> bool:
+    """Whether counting these now takes about as long as copying them to count later."""
+    large = values.data.size >= _IN_PLACE_FROM and bins is DEFAULT
+    return large and compiled_kernel() is not None
 
 
 def compiled_kernel() -> Callable[[HostValues, Edges], Histogram] | None:

@@ -24,6 +24,7 @@ from fastev.histogram.value import Histogram
 
 _BLOCK = 2048
 _CHUNK = 1 << 20
+_CHUNKS_PER_ROW = 64  # Far fewer than would overflow its 32-bit counts.
 _PER_THREAD = 1 << 18
 
 
@@ -78,15 +79,19 @@ def _measure(block: Array, scratch: Array, statistics: Array) -> bool:
     return True
 
 
-@_compiled(*[numba.void(_input(u), _input(u), u, _ROWS) for _, u in _WIDTHS])
-def _count_slots(bits: Array, addend: Array, shift: Any, rows: Array) -> None:
-    kind = addend.dtype.type
-    for group in range(bits.size >> 2):
-        for row in range(4):
-            pattern = bits[np.uint64(4 * group + row)]
-            rows[row, kind(pattern + addend[pattern >> shift]) >> shift] += 1
-    for pattern in bits[bits.size & -4 :]:
-        rows[0, kind(pattern + addend[pattern >> shift]) >> shift] += 1
+@_compiled(*[numba.void(_input(u), _ROWS) for u in (numba.uint8, numba.uint16)])
+def _count_indices(indices: Array, rows: Array) -> None:
+    """Four are read before any is counted, or the processor waits in case a count changes one."""
+    for group in range(indices.size >> 2):
+        at = np.uint32(group) * np.uint64(4)
+        a, b = indices[at], indices[at + np.uint64(1)]
+        c, d = indices[at + np.uint64(2)], indices[at + np.uint64(3)]
+        rows[0, a] += 1
+        rows[1, b] += 1
+        rows[2, c] += 1
+        rows[3, d] += 1
+    for index in indices[indices.size & -4 :]:
+        rows[0, index] += 1
 
 
 @_compiled(
@@ -96,28 +101,20 @@ def _scan(
     values: Array, addend: Array, shift: Any, meaning: Array, tally: Array, statistics: Array
 ) -> None:
     rows = np.zeros((4, meaning.size), np.uint32)
-    scratch = np.empty(2, addend.dtype)
+    scratch, slots = np.empty(2, addend.dtype), np.empty(_BLOCK, np.uint16)
+    kind = addend.dtype.type
     for start in range(0, values.size, _BLOCK):
         block = values[start : start + _BLOCK]
         if not _measure(block, scratch, statistics):
             finite = block[np.isfinite(block)]
             if finite.size:
                 _measure(finite, scratch, statistics)
-        _count_slots(block.view(addend.dtype), addend, shift, rows)
+        bits = block.view(addend.dtype)
+        for i in range(bits.size):
+            slots[i] = kind(bits[i] + addend[bits[i] >> shift]) >> shift
+        _count_indices(slots[: bits.size], rows)
     for slot in range(meaning.size):
         tally[meaning[slot]] += rows[0, slot] + rows[1, slot] + rows[2, slot] + rows[3, slot]
-
-
-@_compiled(*[numba.void(_input(u), _COUNTS) for u in (numba.uint8, numba.uint16)])
-def _count_patterns(patterns: Array, tally: Array) -> None:
-    rows = np.zeros((2, tally.size + 16), np.uint32)  # Padded, so rows differ in cache sets.
-    for pair in range(patterns.size >> 1):
-        for row in range(2):
-            rows[row, patterns[np.uint64(2 * pair + row)]] += 1
-    if patterns.size & 1:
-        rows[0, patterns[-1]] += 1
-    for pattern in range(tally.size):
-        tally[pattern] += rows[0, pattern] + rows[1, pattern]
 
 
 def count(values: HostValues, edges: Edges) -> Histogram:
@@ -126,7 +123,7 @@ def count(values: HostValues, edges: Edges) -> Histogram:
     if table is not None:
         if numpy_kernel.by_patterns(data, table):
             work = functools.partial(_tally_patterns, len(table))
-            tallies = spread(work, data, data.dtype, 2 * _PER_THREAD, 2 * _CHUNK)
+            tallies = spread(work, data, data.dtype, 4 * _PER_THREAD, _CHUNK)
             return numpy_kernel.fold_patterns(functools.reduce(operator.add, tallies), table, edges)
         data = table.take(data.ravel("K"))
     if edges is not DEFAULT:
@@ -138,8 +135,13 @@ def count(values: HostValues, edges: Edges) -> Histogram:
 
 def _tally_patterns(patterns: int, chunks: Iterable[Array]) -> Array:
     tally = np.zeros(patterns, np.int64)
-    for chunk in chunks:
-        _count_patterns(chunk, tally)
+    rows = np.zeros((4, patterns + 16), np.uint32)  # Padded, so that rows differ in cache sets.
+    for number, chunk in enumerate(chunks, 1):
+        _count_indices(chunk, rows)
+        if number % _CHUNKS_PER_ROW == 0:
+            tally += rows.sum(0, np.uint32)[:patterns]
+            rows[:] = 0
+    tally += rows.sum(0, np.uint32)[:patterns]
     return tally
 
 

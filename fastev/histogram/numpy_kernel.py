@@ -3,12 +3,13 @@
 Values are compared in their own precision against thresholds rounded up to it, which gives the
 float64 answer (`Edges.thresholds`). Four ways to count, each exact:
 
-- A small array is sorted and the thresholds are searched in it, since fixed costs are all it has.
+- A small array is sorted and searched, which has the least fixed cost.
 - 8- and 16-bit values are counted by bit pattern, and the patterns then put in buckets.
 - On the default edges, wider values are looked up by their top bits (`cells`).
 - On evenly spaced edges, arithmetic finds the nearest edge and one comparison the side of it.
 
-Large arrays on other edges are sorted a chunk at a time.
+Large arrays on other edges are sorted a chunk at a time. `np.add.at` can count a little faster than
+`np.bincount`, but it holds the GIL, against the training thread and against a second kernel thread.
 """
 
 from __future__ import annotations
@@ -16,14 +17,14 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from fastev.arrays import Array, HostValues
 from fastev.histogram.cells import MEANINGS, cells, split_tally
-from fastev.histogram.chunks import CHUNK, spread
+from fastev.histogram.chunks import spread
 from fastev.histogram.edges import DEFAULT, Edges
 from fastev.histogram.value import Histogram
 
@@ -31,6 +32,8 @@ _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _SORT_BELOW = 8192
 _PATTERNS_FROM = 1 << 16
 _PER_THREAD = 1 << 18
+_CHUNK = 1 << 18
+_BLOCK = 1 << 17  # Counted at once, so that the indices stay in the cache.
 
 
 def count(values: HostValues, edges: Edges) -> Histogram:
@@ -38,14 +41,18 @@ def count(values: HostValues, edges: Edges) -> Histogram:
     data, table, _ = values
     if table is not None:
         if by_patterns(data, table):
-            tallies = spread(_pattern_counter(len(table)), data, data.dtype, _PER_THREAD)
+            tallies = spread(
+                _pattern_counter(len(table)), data, data.dtype, _PER_THREAD, 2 * _CHUNK
+            )
             return fold_patterns(functools.reduce(operator.add, tallies), table, edges)
         data = table.take(data.ravel("K"))
     dtype = float_type(data)
     if data.size < _SORT_BELOW:
         with np.errstate(all="ignore"):
             return _by_sorting(data.astype(dtype, order="K").ravel("K"), edges)
-    parts = spread(lambda chunks: _by_chunks(chunks, dtype, edges), data, dtype, _PER_THREAD)
+    parts = spread(
+        lambda chunks: _by_chunks(chunks, dtype, edges), data, dtype, _PER_THREAD, _CHUNK
+    )
     return functools.reduce(operator.add, parts)
 
 
@@ -59,7 +66,7 @@ def finite_range(values: HostValues) -> tuple[float, float]:
     def ranges(chunks: Iterable[Array]) -> list[tuple[float, float]]:
         return [_finite(chunk)[1:] for chunk in chunks]
 
-    parts = spread(ranges, data, float_type(data), 4 * _PER_THREAD)
+    parts = spread(ranges, data, float_type(data), 4 * _PER_THREAD, _CHUNK)
     lows, highs = zip((math.inf, -math.inf), *(r for part in parts for r in part), strict=True)
     return min(lows), max(highs)
 
@@ -112,6 +119,10 @@ def _pattern_counter(patterns: int) -> Callable[[Iterable[Array]], Array]:
     return tally
 
 
+def _blocks(chunk: Array) -> Iterator[Array]:
+    return (chunk[at : at + _BLOCK] for at in range(0, chunk.size, _BLOCK))
+
+
 def _by_sorting(data: Array, edges: Edges) -> Histogram:
     """`data` is a flat copy, and is sorted in place."""
     data.sort()
@@ -121,10 +132,16 @@ def _by_sorting(data: Array, edges: Edges) -> Histogram:
         data = data[np.isfinite(data)]
     if not data.size:
         return Histogram(np.zeros(len(edges), np.int64), edges.values, nans=nans, infs=infs)
-    below = data.searchsorted(edges.thresholds(data.dtype))
+    thresholds = edges.thresholds(data.dtype)
+    if data.size < thresholds.size:  # Look the shorter one up in the longer.
+        counts = np.bincount(thresholds.searchsorted(data, "right"), None, len(thresholds) + 1)[
+            1:-1
+        ]
+    else:
+        counts = np.diff(data.searchsorted(thresholds))
     wide = data.astype(np.float64, copy=False)
     return Histogram(
-        (below[1:] - below[:-1]).astype(np.int64, copy=False),
+        counts,
         edges.values,
         data.size,
         float(data[0]),
@@ -150,7 +167,8 @@ def _by_chunks(chunks: Iterable[Array], dtype: np.dtype[Any], edges: Edges) -> H
             found = int(np.count_nonzero(np.isnan(chunk)))
             nans, infs = nans + found, infs + chunk.size - finite.size - found
         if finite.size:
-            counter.add(finite)
+            for block in _blocks(finite):
+                counter.add(block)
             part, part_squares = _sums(finite, max(-least, greatest))
             num, total, squares = num + finite.size, total + part, squares + part_squares
             low, high = min(low, least), max(high, greatest)
@@ -223,7 +241,7 @@ class _EvenCounter(_Counter):
         scratch += 0.5
         nearest = scratch.astype(np.intp)
         nearest -= chunk < self._thresholds.take(nearest, out=scratch, mode="wrap")
-        np.add.at(self._counts, nearest, 1)
+        self._counts += np.bincount(nearest, minlength=len(self._counts))
 
 
 class _CellCounter(_Counter):
@@ -232,8 +250,8 @@ class _CellCounter(_Counter):
     def __init__(self, dtype: np.dtype[Any], edges: Edges) -> None:
         self._cells = cells(dtype)
         self._counts = np.zeros(len(self._cells.meaning), np.int64)
-        self._index = np.empty(CHUNK, np.intp)
-        self._moved = np.empty(CHUNK, self._cells.addend.dtype)
+        self._index = np.empty(_BLOCK, np.intp)
+        self._moved = np.empty(_BLOCK, self._cells.addend.dtype)
 
     def add(self, chunk: Array) -> None:
         shift, addend, _ = self._cells
@@ -243,7 +261,7 @@ class _CellCounter(_Counter):
         addend.take(index, out=moved, mode="wrap")
         moved += bits
         np.right_shift(moved, shift, out=index, casting="unsafe")
-        np.add.at(self._counts, index, 1)
+        self._counts += np.bincount(index, minlength=len(self._counts))
 
     def result(self) -> tuple[Array, int]:
         tally = np.zeros(MEANINGS, np.int64)

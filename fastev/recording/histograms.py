@@ -12,7 +12,7 @@ from fastev.arrays import HostValues, is_dtensor
 from fastev.diagnostics import naming
 from fastev.events.pipeline import Job, Output, Pipeline
 from fastev.histogram import Histogram
-from fastev.histogram.cpu import compiled_kernel
+from fastev.histogram.cpu import as_quick_as_a_copy, compiled_kernel
 from fastev.histogram.edges import Bins
 from fastev.histogram.host import host_histogram, zoomed_histogram
 from fastev.histogram.kernels import located
@@ -125,7 +125,9 @@ def _job(
     tag, _, then, zoom = request
     count = zoomed_histogram if zoom else host_histogram
     if isinstance(source, HostValues):
-        if snapshot := take_snapshot(pipeline, [source.data]):
+        if not as_quick_as_a_copy(source, bins) and (
+            snapshot := take_snapshot(pipeline, [source.data])
+        ):
             [data], nbytes, buffer = snapshot
             copy = HostValues(data, source.table, source.implicit_zeros)
             return Job(tag, lambda: then(count(copy, bins)), *stamp, "", nbytes, buffer)

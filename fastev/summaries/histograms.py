@@ -14,43 +14,55 @@ from fastev.arrays import Array, describe, to_float, to_reals
 from fastev.histogram import Histogram
 from fastev.histogram.edges import is_default
 
+_LIMITS_KEY, _COUNTS_KEY = 0x32, 0x3A  # The bytes that open `bucket_limit` and `bucket`.
+
 
 def histogram_summary(tag: str, histogram: Histogram, max_bins: int | None = None) -> Summary:
     """`histogram` must hold a finite value."""
     summary = Summary()
     proto = summary.value.add(tag=tag).histo
+    limits, counts = _buckets(histogram, max_bins)
     proto.min, proto.max, proto.num = histogram.min, histogram.max, histogram.num
     proto.sum, proto.sum_squares = histogram.sum, histogram.sum_squares
-    left, limits, counts = _buckets(histogram, max_bins)
-    if limits[-1] == np.inf:
-        limits[-1] = histogram.max
-    proto.bucket_limit.extend([max(left, histogram.min), *limits])
-    proto.bucket.extend([0.0, *counts])
+    # Parsing the arrays is several times quicker than adding their numbers one by one.
+    proto.MergeFromString(_doubles(_LIMITS_KEY, limits) + _doubles(_COUNTS_KEY, counts))
     return summary
 
 
-def _buckets(histogram: Histogram, max_bins: int | None) -> tuple[float, list[float], list[float]]:
-    """The left edge, right limits and counts of the buckets from the first occupied to the last."""
-    occupied = histogram.counts.nonzero()[0]
-    if not occupied.size:  # Explicit edges left every value out.
-        return histogram.min, [histogram.max], [0.0]
-    first, last = int(occupied[0]), int(occupied[-1])
-    all_counts = counts = histogram.counts[first : last + 1]
-    all_limits = limits = histogram.edges[first + 1 : last + 2]
+def _doubles(key: int, values: Array) -> bytes:
+    """A packed repeated field. Its length may be padded, since it is only parsed, not stored."""
+    size = 8 * len(values)
+    length = (size & 0x7F | 0x80, size >> 7 & 0x7F | 0x80, size >> 14 & 0x7F | 0x80, size >> 21)
+    return bytes((key, *length)) + values.astype("<f8", copy=False).tobytes()
+
+
+def _buckets(histogram: Histogram, max_bins: int | None) -> tuple[Array, Array]:
+    """The limits and counts of the leading bucket, then from the first occupied one to the last."""
+    occupied = histogram.counts != 0
+    found = occupied.nonzero()[0]
+    if not found.size:  # Explicit edges left every value out.
+        return np.array([histogram.min, histogram.max]), np.zeros(2)
+    first, end = int(found[0]), int(found[-1]) + 1
+    all_limits = limits = histogram.edges[first : end + 1].copy()
+    all_counts = counts = np.zeros(len(limits))
+    counts[1:] = histogram.counts[first:end]
+    limits[0] = max(limits[0], histogram.min)
+    if limits[-1] == np.inf:
+        limits[-1] = histogram.max
     if is_default(histogram.edges):  # Keep only the last of a run of empty buckets.
         keep = counts != 0
-        keep[:-1] |= keep[1:]
-        counts, limits = counts[keep], limits[keep]
-    if max_bins is not None and len(counts) > max_bins:
-        counts, limits = _coarsen(all_counts, all_limits, max_bins)
-    return float(histogram.edges[first]), limits.tolist(), counts.astype(np.float64).tolist()
+        keep[:-1] |= occupied[first:end]
+        limits, counts = limits[keep], counts[keep]
+    if max_bins is not None and len(counts) - 1 > max_bins:
+        return _coarsen(all_limits, all_counts, max_bins)
+    return limits, counts
 
 
-def _coarsen(counts: Array, limits: Array, max_bins: int) -> tuple[Array, Array]:
-    """Merge neighbours, the same number each time, into at most `max_bins` buckets."""
-    group = -(-len(counts) // max_bins)
-    starts = np.arange(0, len(counts), group)
-    return np.add.reduceat(counts, starts), limits[np.minimum(starts + group, len(counts)) - 1]
+def _coarsen(limits: Array, counts: Array, max_bins: int) -> tuple[Array, Array]:
+    """Merge neighbours, the same number each time, into `max_bins` or fewer after the first."""
+    group = -(-(len(counts) - 1) // max_bins)
+    starts = np.append(0, np.arange(1, len(counts), group))
+    return limits[np.append(starts[1:], len(counts)) - 1], np.add.reduceat(counts, starts)
 
 
 def raw_histogram_summary(
