@@ -99,6 +99,7 @@ def by_shape():
     shapes = {
         "normal": normal,
         "half zeros": normal.relu(),
+        "95% zeros": (normal - 1.645).relu(),
         "constant": torch.ones_like(normal),
         "heavy tails": torch.empty_like(normal).cauchy_().clamp(-6e4, 6e4),
     }

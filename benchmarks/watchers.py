@@ -18,6 +18,7 @@ from fastev.cli.training import compare_training, observers
 def torchlens(model, optimizer, run, every):
     """The same tensors, on torchlens's own grid, which has 4 buckets an octave to our 7.3."""
     current = 0
+    relus = [name for name, module in model.named_modules() if isinstance(module, torch.nn.ReLU)]
 
     def after_backward(step):
         nonlocal current
@@ -27,7 +28,7 @@ def torchlens(model, optimizer, run, every):
         model,
         to=trackers.TensorBoardSink(run),
         signals=("parameters", "gradients", "activations"),
-        select=[name for name, module in model.named_modules() if not list(module.children())],
+        select=[*relus, *dict(model.named_parameters())],
         optimizer=optimizer,
         step=lambda: current,
         every=every,
@@ -39,4 +40,4 @@ def torchlens(model, optimizer, run, every):
 
 if __name__ == "__main__":
     field = {**observers(contenders(jit=True)), "torchlens": torchlens}
-    print_training(Console(), compare_training(field, steps=10, every=1, rounds=5, device="cpu"))
+    print_training(Console(), compare_training(field, steps=5, every=1, rounds=5, device="cpu"))

@@ -50,7 +50,7 @@ def _measure(quick: bool, device: str) -> dict[str, Any]:
     from fastev.cli.workloads import workloads
 
     progress = Console(stderr=True, highlight=False, markup=False)
-    rounds = 2 if quick else 7
+    rounds, loops, idles, imports = (2, 1, 1, 1) if quick else (7, 7, 60, 21)
     report: dict[str, Any] = {"hardware": measuring.hardware(device), "workloads": []}
     with progress.status("measuring"):
         field = measuring.contenders(jit=not quick, device=device)
@@ -60,8 +60,8 @@ def _measure(quick: bool, device: str) -> dict[str, Any]:
         progress.print("a training loop")
         steps, every = (1 if quick else 10, 1) if device == "cpu" else (100 if quick else 1000, 100)
         observers = training.observers(field)
-        report["training"] = training.compare_training(observers, steps, every, rounds, device)
-        report["unlogged_step_seconds"] = training.unlogged_step_seconds(20, 3 if quick else 60)
+        report["training"] = training.compare_training(observers, steps, every, loops, device)
+        report["unlogged_step_seconds"] = training.unlogged_step_seconds(20, idles)
         progress.print("importing")
-        report["import"] = measuring.import_times(1 if quick else 3 * rounds)
+        report["import"] = measuring.import_times(imports)
     return report

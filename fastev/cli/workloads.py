@@ -57,7 +57,7 @@ def _histograms(quick: bool, device: str) -> Iterator[Workload]:
 
     mega, many = 1 << 20, 2 if quick else 16
     large = torch.randn(many * mega, device=device)
-    yield of("512 float32", large[:512], 20 if quick else 200)
+    yield of("512 float32", large[:512], 10 if quick else 200)
     yield of("1 M float32", large[:mega], 1 if quick else 16)
     yield of(f"{many} M float32", large, 1 if quick else 2, memory=True)
     if not quick:
@@ -83,7 +83,7 @@ def _others(quick: bool) -> Iterator[Workload]:
     datasets = require("sklearn.datasets", "bench", "the benchmark")
     photo = torch.tensor(datasets.load_sample_image("china.jpg")[100:356, 100:356])
     image = photo.permute(2, 0, 1).contiguous() / 255
-    frames, rows, steps = (2, 200, 10) if quick else (20, 10_000, 1000)
+    frames, rows, steps = (1, 100, 10) if quick else (20, 10_000, 1000)
 
     def images(writer: Any) -> None:
         for step in range(frames):

@@ -1,30 +1,30 @@
 """Exact histograms in numpy.
 
 Values are compared in their own precision against thresholds rounded up to it, which gives the
-float64 answer (`Edges.thresholds`). Four ways to count, each exact:
+float64 answer (`Edges.thresholds`). There are three ways, each exact:
 
 - A small array is sorted and searched, which has the least fixed cost.
-- 8- and 16-bit values are counted by bit pattern, and the patterns then put in buckets.
-- On the default edges, wider values are looked up by their top bits (`cells`).
-- On evenly spaced edges, arithmetic finds the nearest edge and one comparison the side of it.
+- 8- and 16-bit values, and integers in a narrow range, are tallied and only then put in buckets.
+- Anything else is measured a chunk at a time, and its finite values go to one of the `counters`.
 
-Large arrays on other edges are sorted a chunk at a time. `np.add.at` can count a little faster than
-`np.bincount`, but it holds the GIL, against the training thread and against a second kernel thread.
+`np.add.at` can count a little faster than `np.bincount`, but it holds the GIL, against the training
+thread and against a second kernel thread.
 """
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from fastev.arrays import Array, HostValues
-from fastev.histogram.cells import MEANINGS, cells, split_tally
 from fastev.histogram.chunks import spread
+from fastev.histogram.counters import BLOCK, counter_for
 from fastev.histogram.edges import DEFAULT, Edges
 from fastev.histogram.value import Histogram
 
@@ -33,7 +33,6 @@ _SORT_BELOW = 8192
 _PATTERNS_FROM = 1 << 16
 _PER_THREAD = 1 << 18
 _CHUNK = 1 << 18
-_BLOCK = 1 << 17  # Counted at once, so that the indices stay in the cache.
 
 
 def count(values: HostValues, edges: Edges) -> Histogram:
@@ -41,15 +40,17 @@ def count(values: HostValues, edges: Edges) -> Histogram:
     data, table, _ = values
     if table is not None:
         if by_patterns(data, table):
-            tallies = spread(
-                _pattern_counter(len(table)), data, data.dtype, _PER_THREAD, 2 * _CHUNK
-            )
-            return fold_patterns(functools.reduce(operator.add, tallies), table, edges)
+            return fold_patterns(_tally(data, len(table)), table, edges)
         data = table.take(data.ravel("K"))
     dtype = float_type(data)
     if data.size < _SORT_BELOW:
         with np.errstate(all="ignore"):
             return _by_sorting(data.astype(dtype, order="K").ravel("K"), edges)
+    if data.dtype.kind in "iu":
+        least = data.min()
+        if (span := int(data.max()) - int(least) + 1) <= min(_PATTERNS_FROM, data.size // 8):
+            integers = least + np.arange(span, dtype=least.dtype)
+            return fold_patterns(_tally(data, span, least), integers, edges)
     parts = spread(
         lambda chunks: _by_chunks(chunks, dtype, edges), data, dtype, _PER_THREAD, _CHUNK
     )
@@ -109,18 +110,19 @@ def fold_patterns(tally: Array, table: Array, edges: Edges) -> Histogram:
     )
 
 
-def _pattern_counter(patterns: int) -> Callable[[Iterable[Array]], Array]:
+def _tally(data: Array, span: int, least: Any = 0) -> Array:
+    """How often each of `span` integers occurs, from `least` on."""
+
     def tally(chunks: Iterable[Array]) -> Array:
-        counts = np.zeros(patterns, np.int64)
+        counts = np.zeros(span, np.int64)
         for chunk in chunks:
-            counts += np.bincount(chunk, minlength=patterns)
+            indices = (chunk - least if least else chunk).astype(np.intp, copy=False)
+            counts += np.bincount(indices, minlength=span)
         return counts
 
-    return tally
-
-
-def _blocks(chunk: Array) -> Iterator[Array]:
-    return (chunk[at : at + _BLOCK] for at in range(0, chunk.size, _BLOCK))
+    chunk = 2 * _CHUNK if span == 1 << 16 else BLOCK  # Each chunk also pays for the whole span.
+    parts = spread(tally, data, data.dtype.newbyteorder("="), _PER_THREAD, chunk)
+    return functools.reduce(operator.add, parts)
 
 
 def _by_sorting(data: Array, edges: Edges) -> Histogram:
@@ -155,25 +157,44 @@ def _by_sorting(data: Array, edges: Edges) -> Histogram:
 
 
 def _by_chunks(chunks: Iterable[Array], dtype: np.dtype[Any], edges: Edges) -> Histogram:
-    if edges is DEFAULT:
-        counter: _Counter = _CellCounter(dtype, edges)
-    else:
-        counter = (_EvenCounter if _EvenCounter.fits(dtype, edges) else _Counter)(dtype, edges)
+    counter = counter_for(dtype, edges)
     low, high, total, squares = math.inf, -math.inf, 0.0, 0.0
     num = nans = infs = 0
-    for chunk in chunks:
+    repeated: collections.Counter[float] = collections.Counter()
+    for whole in chunks:
+        chunk, common = _without_commonest(whole)
+        if chunk is not whole:
+            repeated[common] += whole.size - chunk.size
+            if not chunk.size:
+                continue
         finite, least, greatest = _finite(chunk)
         if finite is not chunk:
             found = int(np.count_nonzero(np.isnan(chunk)))
             nans, infs = nans + found, infs + chunk.size - finite.size - found
         if finite.size:
-            for block in _blocks(finite):
-                counter.add(block)
+            for at in range(0, finite.size, BLOCK):
+                counter.add(finite[at : at + BLOCK])
             part, part_squares = _sums(finite, max(-least, greatest))
             num, total, squares = num + finite.size, total + part, squares + part_squares
             low, high = min(low, least), max(high, greatest)
     counts, zeros = counter.result()
-    return Histogram(counts, edges.values, num, low, high, total, squares, zeros, nans, infs)
+    result = Histogram(counts, edges.values, num, low, high, total, squares, zeros, nans, infs)
+    if repeated:
+        result += fold_patterns(np.array([*repeated.values()]), np.array([*repeated]), edges)
+    return result
+
+
+def _without_commonest(chunk: Array) -> tuple[Array, float]:
+    """The chunk less a value that fills most of it, if there is one, and that value.
+
+    Equal values queue at one counter, but can be counted by a comparison. A few values are looked
+    at to choose the way; either way, all are counted.
+    """
+    probe = sorted(chunk[:: chunk.size // 24 | 1].tolist())
+    common = probe[len(probe) // 2]
+    if probe.count(common) < 0.85 * len(probe):
+        return chunk, common
+    return chunk[chunk != common], common
 
 
 def _finite(chunk: Array) -> tuple[Array, float, float]:
@@ -197,73 +218,3 @@ def _sums(chunk: Array, largest: float) -> tuple[float, float]:
         return float(total) + sum(rest), float(squares) + sum(x * x for x in rest)
     wide = chunk.astype(np.float64, copy=False)
     return float(np.einsum("i->", wide)), float(np.einsum("i,i->", wide, wide))
-
-
-class _Counter:
-    """Counts chunks of finite values on any edges, by sorting."""
-
-    def __init__(self, dtype: np.dtype[Any], edges: Edges) -> None:
-        self._thresholds = edges.thresholds(dtype)
-        self._counts = np.zeros(len(edges), np.int64)
-        self._zeros = 0
-
-    def add(self, chunk: Array) -> None:
-        self._zeros += int(np.count_nonzero(chunk == 0))
-        self._count(chunk)
-
-    def _count(self, chunk: Array) -> None:
-        self._counts += np.diff(np.sort(chunk).searchsorted(self._thresholds))
-
-    def result(self) -> tuple[Array, int]:
-        return self._counts, self._zeros
-
-
-class _EvenCounter(_Counter):
-    """Counts on evenly spaced edges that cover all the values."""
-
-    @staticmethod
-    def fits(dtype: np.dtype[Any], edges: Edges) -> bool:
-        """Whether rounding errors in `dtype` stay far below half a bucket."""
-        low, high = float(edges.values[0]), float(edges.values[-1])
-        width, largest = (high - low) / len(edges), max(-low, high)
-        if not (edges.even and len(edges) <= 100_000 and width > 1e-30 and largest < 1e30):
-            return False
-        return abs(float(dtype.type(low)) - low) + largest * 1e-15 < width / 10
-
-    def __init__(self, dtype: np.dtype[Any], edges: Edges) -> None:
-        super().__init__(dtype, edges)
-        self._low = dtype.type(edges.values[0])
-        self._scale = dtype.type(len(edges) / (edges.values[-1] - edges.values[0]))
-
-    def _count(self, chunk: Array) -> None:
-        scratch = chunk - self._low
-        scratch *= self._scale
-        scratch += 0.5
-        nearest = scratch.astype(np.intp)
-        nearest -= chunk < self._thresholds.take(nearest, out=scratch, mode="wrap")
-        self._counts += np.bincount(nearest, minlength=len(self._counts))
-
-
-class _CellCounter(_Counter):
-    """Counts on the default edges."""
-
-    def __init__(self, dtype: np.dtype[Any], edges: Edges) -> None:
-        self._cells = cells(dtype)
-        self._counts = np.zeros(len(self._cells.meaning), np.int64)
-        self._index = np.empty(_BLOCK, np.intp)
-        self._moved = np.empty(_BLOCK, self._cells.addend.dtype)
-
-    def add(self, chunk: Array) -> None:
-        shift, addend, _ = self._cells
-        bits = chunk.view(addend.dtype)
-        index, moved = self._index[: chunk.size], self._moved[: chunk.size]
-        np.right_shift(bits, shift, out=index, casting="unsafe")
-        addend.take(index, out=moved, mode="wrap")
-        moved += bits
-        np.right_shift(moved, shift, out=index, casting="unsafe")
-        self._counts += np.bincount(index, minlength=len(self._counts))
-
-    def result(self) -> tuple[Array, int]:
-        tally = np.zeros(MEANINGS, np.int64)
-        np.add.at(tally, self._cells.meaning, self._counts)
-        return split_tally(tally)[:2]

@@ -29,6 +29,8 @@ def sample(kind, size, dtype):
         "normal": normal,
         "half zeros": np.maximum(normal, 0),
         "constant": np.full(size, 0.1),
+        "mostly one value": np.where(normal > 1.7, normal, np.arange(size) // 300_000 * 0.3),
+        "mostly infinite": np.where(normal > 1.7, normal, np.inf),
         "heavy tails": rng.standard_cauchy(size) ** 3,
         "narrow": 0.97 + 0.002 * normal,
         "tiny": normal * 1e-30,
@@ -40,6 +42,7 @@ def sample(kind, size, dtype):
 
 
 KINDS = ["normal", "half zeros", "constant", "heavy tails", "narrow", "tiny", "huge", "nonfinite"]
+KINDS += ["mostly one value", "mostly infinite"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -97,6 +100,14 @@ def test_integers(dtype):
         else:
             info = np.iinfo(dtype)
             values = rng.integers(info.min, info.max, size, dtype, endpoint=True)
+        assert_exact(Histogram.of(values), values)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])
+def test_integers_in_a_narrow_range(dtype):
+    info = np.iinfo(dtype)
+    for least in (0, 3, info.min, info.max - 999, info.max // 2 - 500):
+        values = np.random.default_rng(2).integers(least, least + 999, 20_000, dtype, endpoint=True)
         assert_exact(Histogram.of(values), values)
 
 

@@ -1,0 +1,46 @@
+"""That the benchmark runs and checks what it says. Its figures are not judged here."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from fastev import SummaryWriter
+from fastev.cli.agreement import check_agreement
+
+
+def test_a_quick_run_reports_every_figure(tmp_path):
+    command = [sys.executable, "-m", "fastev", "bench", "--quick", "--json", "out.json"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "until closed" in done.stdout
+    assert [file.name for file in tmp_path.iterdir()] == ["out.json"]
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert len(report["workloads"]) == 10
+    for workload in report["workloads"]:
+        assert {"torch", "fastev"} <= set(workload["writers"])
+        for figures in workload["writers"].values():
+            assert 0 < figures["in_calls"]["median"] < figures["until_closed"]["median"]
+            assert figures["bytes"] > 0
+    assert list(report["training"]["loops"]) == ["bare", "hook recipe", "watch"]
+    assert report["hardware"]["cores"] >= 1
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        lambda writer, x: writer.add_scalar("a", x),
+        lambda writer, x: writer.add_histogram("a", [0, x, 1]),
+        lambda writer, x: writer.add_image("a", np.full((3, 2, 2), x)),
+        lambda writer, x: writer.add_embedding(np.full((2, 2), x)),
+    ],
+)
+def test_the_check_notices_different_data(tmp_path, log):
+    for name, x in (("one", 0.25), ("same", 0.25), ("other", 0.5)):
+        with SummaryWriter(tmp_path / name) as writer:
+            log(writer, x)
+    check_agreement(tmp_path / "one", tmp_path / "same")
+    with pytest.raises(RuntimeError, match="did not write the same"):
+        check_agreement(tmp_path / "one", tmp_path / "other")
