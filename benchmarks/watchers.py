@@ -16,7 +16,7 @@ from fastev.cli.training import compare_training, observers
 
 @contextlib.contextmanager
 def torchlens(model, optimizer, run, every):
-    """The same tensors, on torchlens's own grid, which has 4 buckets an octave to our 7.3."""
+    """Given the same tensors, it writes no histograms of weights, and coarser ones of the rest."""
     current = 0
     relus = [name for name, module in model.named_modules() if isinstance(module, torch.nn.ReLU)]
 

@@ -47,10 +47,12 @@ def count(values: HostValues, edges: Edges) -> Histogram:
         with np.errstate(all="ignore"):
             return _by_sorting(data.astype(dtype, order="K").ravel("K"), edges)
     if data.dtype.kind in "iu":
-        least = data.min()
-        if (span := int(data.max()) - int(least) + 1) <= min(_PATTERNS_FROM, data.size // 8):
+        least, greatest = data.min(), data.max()
+        if (span := int(greatest) - int(least) + 1) <= min(_PATTERNS_FROM, data.size // 8):
             integers = least + np.arange(span, dtype=least.dtype)
             return fold_patterns(_tally(data, span, least), integers, edges)
+        if max(-int(least), int(greatest)) <= 1 << 24:  # These are exact in float32.
+            dtype = _FLOAT32
     parts = spread(
         lambda chunks: _by_chunks(chunks, dtype, edges), data, dtype, _PER_THREAD, _CHUNK
     )

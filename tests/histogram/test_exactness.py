@@ -111,6 +111,13 @@ def test_integers_in_a_narrow_range(dtype):
         assert_exact(Histogram.of(values), values)
 
 
+@pytest.mark.parametrize("bound", [1 << 24, (1 << 24) + 1])
+def test_integers_at_the_limit_of_float32(bound):
+    values = np.append(np.random.default_rng(3).integers(-bound, bound, 20_000), [-bound, bound])
+    assert_exact(Histogram.of(values), values)
+    assert_exact(Histogram.of(values, 1000), values, 1000)
+
+
 LAYOUTS = {
     "transposed": lambda a: a.T,
     "strided": lambda a: a[::2, 1::3],
