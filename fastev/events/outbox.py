@@ -47,6 +47,7 @@ class Outbox:
         self._hurry = False
         self._back_off = _FIRST_RETRY
         self._dropped = 0
+        self._refused: collections.Counter[str] = collections.Counter()  # By run or tag.
         self._last_used = 0.0
 
     @property
@@ -165,6 +166,9 @@ class Outbox:
             self.store.close()
             self._succeeded()
             self._last_used = -IDLE_SECONDS
+            if lost := self._refused.total():
+                warn(f"in all, {lost:,} events had no usable path in {self._where}")
+                self._refused.clear()
         self._batch.popleft()
         barrier.passed.release()
 
@@ -181,7 +185,9 @@ class Outbox:
                     self._writing_since = time.monotonic()
                     write_asset(self.store, self._where, asset)
         except Refused as error:
-            warn(f"{events_in(entry):,} events for {entry[0]!r} in {self._where} are lost: {error}")
+            if not self._refused[entry[0]]:
+                warn(f"events for {entry[0]!r} in {self._where} are lost: {error}")
+            self._refused[entry[0]] += events_in(entry)
         except Exception as error:  # Each storage client has errors of its own.
             self._writing_since = None
             self._retry_at = time.monotonic() + self._back_off

@@ -226,11 +226,14 @@ def test_one_bad_event_costs_no_other(tmp_path):
 
 def test_one_unusable_sub_run_costs_no_other(tmp_path):
     (tmp_path / "loss_bad").touch()
-    with SummaryWriter(tmp_path) as writer, pytest.warns(UserWarning, match="'loss_bad'.*lost"):
-        writer.add_scalars("loss", {"bad": 1, "good": 2}, 0)
-        writer.add_scalar("a", 0, 0)
-        writer.flush()
-    assert steps(tmp_path) == steps(tmp_path / "loss_good", "loss") == [0]
+    with pytest.warns(UserWarning) as caught, SummaryWriter(tmp_path) as writer:
+        for step in range(3):
+            writer.add_scalars("loss", {"bad": 1, "good": 2}, step)
+            writer.add_scalar("a", 0, step)
+            writer.flush()
+    first, last = (str(warning.message) for warning in caught)
+    assert "'loss_bad'" in first and "3 events" in last
+    assert steps(tmp_path) == steps(tmp_path / "loss_good", "loss") == [0, 1, 2]
 
 
 def test_warnings_as_errors_stop_nothing(tmp_path):
