@@ -1,7 +1,7 @@
 """The bare kernels beside other histogram routines, from 100 to 100 M values of GPT-2's weights.
 
-python benchmarks/kernels.py [--plot docs/images/kernels.png]
-python benchmarks/kernels.py --shapes     each dtype and distribution, over torch's writer
+python benchmarks/bare_kernels.py [--plot docs/images/kernels.png]
+python benchmarks/bare_kernels.py --shapes     each dtype and distribution, over torch's writer
 """
 
 import argparse
