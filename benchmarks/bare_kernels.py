@@ -20,7 +20,7 @@ from torch.utils.tensorboard.summary import histogram as torch_summary
 from transformers import AutoModel
 
 from fastev import Histogram
-from fastev.cli.measuring import using
+from fastev.cli.measuring import settle, using
 
 SIZES = [10**power for power in range(2, 9)]
 EDGES = Histogram.of([]).edges[1:-1]
@@ -65,6 +65,7 @@ def seconds_each(routines, values):
     times = {name: [] for name in routines}
     for _ in range(3 if len(values) > 10**7 else 7):
         for name, routine in routines.items():
+            settle()
             start = time.perf_counter()
             for _ in range(calls):
                 routine(values)

@@ -14,7 +14,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from fastev.cli.measuring import contenders, using
+from fastev.cli.measuring import contenders, settle, using
 
 STEPS, ROUNDS = 500, 3
 TENSORS = [torch.randn(size) for size in [512] * 16 + [1 << 20] * 4]
@@ -34,6 +34,7 @@ def histograms(writer, step):
 def loop(contender, log):
     """The time in the calls, lost between them, and in `close`, over the work's own CPU time."""
     working = between = calling = 0.0
+    settle()
     with tempfile.TemporaryDirectory() as run, using(contender.kernel):
         writer = contender.writer(run)
         for step in range(STEPS):

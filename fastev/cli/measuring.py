@@ -66,6 +66,15 @@ def spread(seconds: list[float]) -> dict[str, float]:
     return {"median": statistics.median(seconds), "min": min(seconds), "max": max(seconds)}
 
 
+def settle() -> None:
+    """Wait until no thread is busy. BLAS's spin for 0.1 s after a peer's last call to it."""
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.002:
+            return
+
+
 def start_clock() -> float:
     """The time, once the device has nothing left to do."""
     if torch.cuda.is_initialized():
@@ -108,6 +117,7 @@ def compare(workload: Workload, field: list[Contender], rounds: int) -> dict[str
 
 def _run(workload: Workload, contender: Contender, run: Path) -> tuple[float, float]:
     """Seconds inside the calls, and from the first call until `close` has returned."""
+    settle()
     with using(contender.kernel):
         writer = contender.writer(str(run))
         if workload.warm:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 import fastev
-from fastev.cli.measuring import Contender, spread, start_clock, using
+from fastev.cli.measuring import Contender, settle, spread, start_clock, using
 
 Observer = Callable[
     [nn.Module, torch.optim.Optimizer, str, int],
@@ -86,6 +86,7 @@ def compare_training(
         _train(observer, 1, every, device)
     for _ in range(rounds):
         for name, observer in field.items():
+            settle()
             seconds[name].append(_train(observer, steps, every, device))
     loops = {name: spread(each) for name, each in seconds.items()}
     for loop in loops.values():
