@@ -7,6 +7,12 @@ import time
 import numpy as np
 
 IDLE_SECONDS = 5.0
+_HUGE_PAGE = 1 << 21
+
+
+def _footprint(size: int) -> int:
+    """numpy asks for huge pages, which are far quicker to fill, but only aligned spans get them."""
+    return size + _HUGE_PAGE if size >= _HUGE_PAGE else size
 
 
 class Buffer:
@@ -15,14 +21,16 @@ class Buffer:
     __slots__ = ("data", "idle_since", "pool")
 
     def __init__(self, pool: BufferPool, size: int) -> None:
-        self.data = np.empty(size, np.uint8)
+        memory = np.empty(_footprint(size), np.uint8)
+        start = -memory.ctypes.data % _HUGE_PAGE if memory.size > size else 0
+        self.data = memory[start : start + size]
         self.idle_since = 0.0
         self.pool = pool
-        pool.nbytes += size
+        pool.nbytes += memory.size
 
     def __del__(self) -> None:
         if hasattr(self, "pool"):
-            self.pool.nbytes -= self.data.size
+            self.pool.nbytes -= _footprint(self.data.size)
 
 
 class BufferPool:
@@ -40,10 +48,11 @@ class BufferPool:
             return self._idle[size].pop()
         except (KeyError, IndexError):
             pass
-        if size <= limit < self.nbytes + size:
+        needed = _footprint(size)
+        if needed <= limit < self.nbytes + needed:
             self.clear()
         try:
-            return Buffer(self, size) if self.nbytes + size <= limit else None
+            return Buffer(self, size) if self.nbytes + needed <= limit else None
         except MemoryError:
             return None
 
