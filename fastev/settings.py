@@ -15,7 +15,7 @@ def forced_kernel() -> str | None:
 
 
 def thread_limit() -> int:
-    """How many threads may work on one array: `FASTEV_THREADS`, within the CPU affinity."""
+    """How many threads may count at once: `FASTEV_THREADS`, within the CPU affinity."""
     setting = os.environ.get("FASTEV_THREADS", "").strip() or str(_DEFAULT_THREADS)
     if not setting.isdecimal() or int(setting) < 1:
         raise ValueError(f"FASTEV_THREADS must be a positive integer, got {setting!r}")

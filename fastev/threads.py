@@ -1,10 +1,17 @@
 """fastev's own threads."""
 
+import contextlib
 import sys
 import threading
 from collections.abc import Callable
+from typing import TypeVar
+
+from fastev.settings import thread_limit
+
+T = TypeVar("T")
 
 _PREFIX = "fastev-"
+_local = threading.local()
 
 
 def start_thread(
@@ -19,6 +26,34 @@ def start_thread(
     except RuntimeError:
         return None
     return thread
+
+
+def cores_to_use() -> int:
+    """How many threads this one may share its work among, itself included."""
+    return 1 if getattr(_local, "sharing", False) else thread_limit()
+
+
+def run_together(work: Callable[[int], T], count: int) -> list[T]:
+    """`[work(i) for i in range(count)]`, on this thread and `count - 1` others.
+
+    A call that fails or finds no thread is made again on this one, where it can raise.
+    """
+    results: dict[int, T] = {}
+
+    def share(i: int) -> None:
+        try:
+            _local.sharing = True
+            with contextlib.suppress(Exception):
+                results[i] = work(i)
+        finally:
+            _local.sharing = False
+
+    if count > 1:
+        others = [start_thread("kernel", share, i) for i in range(1, count)]
+        share(0)
+        for thread in filter(None, others):
+            thread.join()
+    return [results[i] if i in results else work(i) for i in range(count)]
 
 
 def on_own_thread() -> bool:

@@ -16,19 +16,17 @@ otherwise the room that is left. The encoder looks at the deque every `_TICK` by
 from __future__ import annotations
 
 import collections
-import dataclasses
 import itertools
 import sys
 import time
-from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
-from fastev._proto.wire_pb2 import Event, Summary
 from fastev.diagnostics import warn
 from fastev.events import lifecycle
 from fastev.events.buffers import Buffer, BufferPool
 from fastev.events.destination import Destination
 from fastev.events.entries import Barrier, Entry, Files, Records, size_of
+from fastev.events.jobs import Job, prepare_together
 from fastev.events.outbox import IDLE_SECONDS, Outbox
 from fastev.events.records import crc32c, message_record
 from fastev.events.scalars import Scalar, records_by_run
@@ -36,28 +34,12 @@ from fastev.events.store import Asset
 from fastev.events.worker import Worker
 from fastev.threads import on_own_thread
 
-Output: TypeAlias = Summary | Event | Asset
-
 _TICK = 0.2
 _POLL = 0.005
 _BRIEF_TRY_SECONDS = 2.0
 _SCALAR_BYTES, _JOB_BYTES = 200, 1000
 _MAX_QUEUED = 1 << 15
 _URGENT_BYTES = 1 << 15
-
-
-@dataclasses.dataclass(slots=True)
-class Job:
-    """Work for the background. What `build` returns is written at this step and time."""
-
-    tag: str
-    build: Callable[[], Iterable[Output]]
-    step: int
-    wall_time: float
-    run: str = ""
-    nbytes: int = 0  # What `build` keeps alive, besides `buffer`.
-    buffer: Buffer | None = None  # Recycled once `build` has run.
-    scalars: bool = False  # Dropped last in an outage.
 
 
 class Pipeline:
@@ -267,6 +249,8 @@ class Pipeline:
 
     def _run(self, job: Job) -> None:
         try:
+            if job.prepare:
+                prepare_together(job, self.queue)
             assets = []
             for output in job.build():
                 if isinstance(output, Asset):

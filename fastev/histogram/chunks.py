@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fastev.arrays import Array
-from fastev.settings import thread_limit
-from fastev.threads import start_thread
+from fastev.threads import cores_to_use, run_together
 
 T = TypeVar("T")
 
@@ -25,31 +24,14 @@ def spread(
 
     Chunks are flat, contiguous, of `dtype`, and valid until the next one is taken.
     """
-    count = min(thread_limit(), data.size // per_thread) if data.size >= 2 * per_thread else 1
+    count = min(cores_to_use(), data.size // per_thread) if data.size >= 2 * per_thread else 1
     bounds = [data.size * i // count for i in range(count + 1)]
-    results: dict[int, T] = {}
 
-    def run(i: int) -> None:
+    def run(i: int) -> T:
         with np.errstate(all="ignore"):
-            results[i] = work(_chunks(data, dtype, bounds[i], bounds[i + 1], chunk))
+            return work(_chunks(data, dtype, bounds[i], bounds[i + 1], chunk))
 
-    def assist(i: int) -> None:
-        try:
-            run(i)
-        except Exception:  # The span is run again below, where its error can be raised.
-            return
-
-    helpers = []
-    for i in range(1, count):
-        if helper := start_thread("kernel", assist, i):
-            helpers.append(helper)
-    run(0)
-    for helper in helpers:
-        helper.join()
-    for i in range(count):
-        if i not in results:
-            run(i)
-    return [results[i] for i in range(count)]
+    return run_together(run, count)
 
 
 def _chunks(data: Array, dtype: np.dtype[Any], start: int, stop: int, size: int) -> Iterator[Array]:

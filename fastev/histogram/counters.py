@@ -13,14 +13,22 @@ from fastev.histogram.edges import DEFAULT, Edges
 BLOCK = 1 << 17
 """The most values that a counter takes at once, so that its indices stay in the cache."""
 
+_SIMD = np.show_config("dicts").get("SIMD Extensions", {})
+SORTS_QUICKLY = not {"X86_V4", "AVX512_SKX"}.isdisjoint(
+    [*_SIMD.get("baseline", ()), *_SIMD.get("found", ())]
+)
+"""With AVX-512, sorting float32 beats the table where many values are equal, as after a ReLU."""
 
-def counter_for(dtype: np.dtype[Any], edges: Edges) -> _Counter:
+
+def counter_for(dtype: np.dtype[Any], edges: Edges, repetitive: bool) -> Counter:
+    if repetitive and SORTS_QUICKLY and dtype == np.float32:
+        return Counter(dtype, edges)
     if edges is DEFAULT:
         return _CellCounter(dtype)
-    return (_EvenCounter if _EvenCounter.fits(dtype, edges) else _Counter)(dtype, edges)
+    return (_EvenCounter if _EvenCounter.fits(dtype, edges) else Counter)(dtype, edges)
 
 
-class _Counter:
+class Counter:
     """Counts chunks of finite values on any edges, by sorting."""
 
     def __init__(self, dtype: np.dtype[Any], edges: Edges) -> None:
@@ -29,18 +37,16 @@ class _Counter:
         self._zeros = 0
 
     def add(self, chunk: Array) -> None:
-        self._zeros += int(np.count_nonzero(chunk == 0))
-        self._count(chunk)
-
-    def _count(self, chunk: Array) -> None:
-        self._counts += np.diff(np.sort(chunk).searchsorted(self._thresholds))
+        ordered, zero = np.sort(chunk), chunk.dtype.type(0)
+        self._zeros += int(ordered.searchsorted(zero, "right") - ordered.searchsorted(zero))
+        self._counts += np.diff(ordered.searchsorted(self._thresholds))
 
     def result(self) -> tuple[Array, int]:
         """The counts, and the number of zeros."""
         return self._counts, self._zeros
 
 
-class _EvenCounter(_Counter):
+class _EvenCounter(Counter):
     """Counts on even edges that cover the values: finds the nearest edge, then the side of it."""
 
     @staticmethod
@@ -57,7 +63,8 @@ class _EvenCounter(_Counter):
         self._low = dtype.type(edges.values[0])
         self._scale = dtype.type(len(edges) / (edges.values[-1] - edges.values[0]))
 
-    def _count(self, chunk: Array) -> None:
+    def add(self, chunk: Array) -> None:
+        self._zeros += int(np.count_nonzero(chunk == 0))
         scratch = chunk - self._low
         scratch *= self._scale
         scratch += 0.5
@@ -66,7 +73,7 @@ class _EvenCounter(_Counter):
         self._counts += np.bincount(nearest, minlength=len(self._counts))
 
 
-class _CellCounter(_Counter):
+class _CellCounter(Counter):
     """Counts on the default edges, by looking up each value's top bits."""
 
     def __init__(self, dtype: np.dtype[Any]) -> None:

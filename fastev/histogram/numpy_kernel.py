@@ -24,7 +24,7 @@ import numpy as np
 
 from fastev.arrays import Array, HostValues
 from fastev.histogram.chunks import spread
-from fastev.histogram.counters import BLOCK, counter_for
+from fastev.histogram.counters import BLOCK, Counter, counter_for
 from fastev.histogram.edges import DEFAULT, Edges
 from fastev.histogram.value import Histogram
 
@@ -33,6 +33,7 @@ _SORT_BELOW = 8192
 _PATTERNS_FROM = 1 << 16
 _PER_THREAD = 1 << 18
 _CHUNK = 1 << 18
+_PROBE = 24  # How many values are looked at to choose a way. Either way, all are counted.
 
 
 def count(values: HostValues, edges: Edges) -> Histogram:
@@ -53,10 +54,13 @@ def count(values: HostValues, edges: Edges) -> Histogram:
             return fold_patterns(_tally(data, span, least), integers, edges)
         if max(-int(least), int(greatest)) <= 1 << 24:  # These are exact in float32.
             dtype = _FLOAT32
-    parts = spread(
-        lambda chunks: _by_chunks(chunks, dtype, edges), data, dtype, _PER_THREAD, _CHUNK
-    )
-    return functools.reduce(operator.add, parts)
+    probe = data.flat[:: data.size // _PROBE | 1].tolist()
+    repetitive = len(set(probe)) < 0.8 * len(probe)
+
+    def part(chunks: Iterable[Array]) -> Histogram:
+        return _by_chunks(chunks, counter_for(dtype, edges, repetitive), edges)
+
+    return functools.reduce(operator.add, spread(part, data, dtype, _PER_THREAD, _CHUNK))
 
 
 def finite_range(values: HostValues) -> tuple[float, float]:
@@ -116,14 +120,14 @@ def _tally(data: Array, span: int, least: Any = 0) -> Array:
     """How often each of `span` integers occurs, from `least` on."""
 
     def tally(chunks: Iterable[Array]) -> Array:
-        counts = np.zeros(span, np.int64)
+        counts, scratch = np.zeros(span, np.int64), np.empty(min(BLOCK, data.size), np.intp)
         for chunk in chunks:
-            indices = (chunk - least if least else chunk).astype(np.intp, copy=False)
+            indices = scratch[: chunk.size]
+            indices[:] = chunk - least if least else chunk
             counts += np.bincount(indices, minlength=span)
         return counts
 
-    chunk = 2 * _CHUNK if span == 1 << 16 else BLOCK  # Each chunk also pays for the whole span.
-    parts = spread(tally, data, data.dtype.newbyteorder("="), _PER_THREAD, chunk)
+    parts = spread(tally, data, data.dtype.newbyteorder("="), _PER_THREAD, BLOCK)
     return functools.reduce(operator.add, parts)
 
 
@@ -158,8 +162,7 @@ def _by_sorting(data: Array, edges: Edges) -> Histogram:
     )
 
 
-def _by_chunks(chunks: Iterable[Array], dtype: np.dtype[Any], edges: Edges) -> Histogram:
-    counter = counter_for(dtype, edges)
+def _by_chunks(chunks: Iterable[Array], counter: Counter, edges: Edges) -> Histogram:
     low, high, total, squares = math.inf, -math.inf, 0.0, 0.0
     num = nans = infs = 0
     repeated: collections.Counter[float] = collections.Counter()
@@ -189,10 +192,9 @@ def _by_chunks(chunks: Iterable[Array], dtype: np.dtype[Any], edges: Edges) -> H
 def _without_commonest(chunk: Array) -> tuple[Array, float]:
     """The chunk less a value that fills most of it, if there is one, and that value.
 
-    Equal values queue at one counter, but can be counted by a comparison. A few values are looked
-    at to choose the way; either way, all are counted.
+    Equal values queue at one counter, but can be counted by a comparison.
     """
-    probe = sorted(chunk[:: chunk.size // 24 | 1].tolist())
+    probe = sorted(chunk[:: chunk.size // _PROBE | 1].tolist())
     common = probe[len(probe) // 2]
     if probe.count(common) < 0.85 * len(probe):
         return chunk, common

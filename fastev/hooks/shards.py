@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from fastev.arguments import Stamp
 from fastev.arrays import HostValues, is_dtensor
-from fastev.events.pipeline import Output
+from fastev.events.jobs import Output
 from fastev.histogram import cuda, device, torch_kernel
 from fastev.histogram.edges import DEFAULT, FINE_BUCKETS, fine_edges, is_narrow
 from fastev.histogram.host import host_histogram

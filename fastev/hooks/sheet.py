@@ -11,7 +11,7 @@ import torch
 
 from fastev.arguments import Stamp
 from fastev.arrays import is_dtensor
-from fastev.events.pipeline import Output
+from fastev.events.jobs import Output
 from fastev.histogram import Histogram, cuda
 from fastev.histogram.edges import DEFAULT
 from fastev.histogram.kernels import stays_on_device

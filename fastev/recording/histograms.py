@@ -10,7 +10,8 @@ from fastev._proto.wire_pb2 import Summary
 from fastev.arguments import Stamp
 from fastev.arrays import HostValues, is_dtensor
 from fastev.diagnostics import naming
-from fastev.events.pipeline import Job, Output, Pipeline
+from fastev.events.jobs import Job, Output
+from fastev.events.pipeline import Pipeline
 from fastev.histogram import Histogram
 from fastev.histogram.cpu import as_quick_as_a_copy, compiled_kernel
 from fastev.histogram.edges import Bins
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from fastev.histogram.torch_kernel import DeviceValues
 
 _MOST_IN_TRANSIT = 1 << 23
+# Smaller tensors are mostly Python under the GIL, and larger ones are split among the cores.
+_ONE_CORE_EACH = range(1 << 15, 1 << 22)
 
 
 class Request(NamedTuple):
@@ -130,6 +133,10 @@ def _job(
         ):
             [data], nbytes, buffer = snapshot
             copy = HostValues(data, source.table, source.implicit_zeros)
-            return Job(tag, lambda: then(count(copy, bins)), *stamp, "", nbytes, buffer)
+            counted: Callable[[], Histogram] = functools.partial(count, copy, bins)
+            prepare = None
+            if data.size in _ONE_CORE_EACH:
+                prepare = counted = functools.cache(counted)
+            return Job(tag, lambda: then(counted()), *stamp, "", nbytes, buffer, prepare=prepare)
         source = count(source, bins)
     return Job(tag, functools.partial(then, source), *stamp, nbytes=source.counts.nbytes)

@@ -9,7 +9,8 @@ from fastev._proto.wire_pb2 import Event, Summary
 from fastev.arguments import Stamp, tag_text
 from fastev.arrays import Array
 from fastev.diagnostics import warn
-from fastev.events.pipeline import Job, Output, Pipeline
+from fastev.events.jobs import Job, Output
+from fastev.events.pipeline import Pipeline
 from fastev.events.records import MAX_EVENT_BYTES
 from fastev.events.scalars import Series, series
 from fastev.events.store import Asset

@@ -10,7 +10,7 @@ from fastev._proto.wire_pb2 import Summary
 from fastev.arguments import Stamp
 from fastev.arrays import is_dtensor, is_tensor, plain_tensor, to_float
 from fastev.diagnostics import naming
-from fastev.events.pipeline import Job
+from fastev.events.jobs import Job
 from fastev.histogram.kernels import stays_on_device
 from fastev.recording.recorder import Recorder
 from fastev.settings import forced_kernel

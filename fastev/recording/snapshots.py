@@ -10,9 +10,11 @@ import numpy as np
 from fastev.arrays import Array
 from fastev.events.buffers import Buffer
 from fastev.events.pipeline import Pipeline
+from fastev.threads import cores_to_use, run_together
 
 _POOL_FROM = 1 << 15
 _ALIGNMENT = 64
+_BYTES_PER_THREAD = 1 << 23
 
 
 class Snapshot(NamedTuple):
@@ -40,5 +42,9 @@ def _copy(array: Array, memory: Array) -> Array:
     axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
     source = array.transpose(axes)
     copy = np.ndarray(source.shape, source.dtype, memory)
-    np.copyto(copy, source)
+    if (count := min(cores_to_use(), array.nbytes // _BYTES_PER_THREAD)) > 1:
+        copies, sources = (np.array_split(each.squeeze(), count) for each in (copy, source))
+        run_together(lambda i: np.copyto(copies[i], sources[i]), count)
+    else:
+        np.copyto(copy, source)
     return copy.transpose([axes.index(axis) for axis in range(array.ndim)])
