@@ -20,9 +20,14 @@ import numpy as np
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 from tensorboard.util.tensor_util import make_ndarray
 
+from fastev.cli.measuring import settle, using
 from fastev.integrations.keras import TensorBoard
 
-CALLBACKS = {"stock": keras.callbacks.TensorBoard, "fastev": TensorBoard}
+CALLBACKS = {
+    "stock": (keras.callbacks.TensorBoard, None),
+    "fastev": (TensorBoard, "numpy"),
+    "fastev jit": (TensorBoard, "numba"),
+}
 
 
 def resnet50():
@@ -38,6 +43,7 @@ def log_an_epoch(kind, model, log_dir):
     """Seconds until `on_epoch_end` returns, and until the files are closed."""
     callback = kind(log_dir, histogram_freq=1, write_graph=False)
     callback.set_model(model)
+    settle()
     began = time.perf_counter()
     callback.on_train_begin()
     callback.on_epoch_end(0)
@@ -62,8 +68,8 @@ def main():
     sizes = sorted(int(np.prod(weight.shape)) for weight in model.weights)
     times = {name: [] for name in CALLBACKS}
     for repeat in range(repeats + 1):  # The first warms up, and its output is checked.
-        for name, kind in CALLBACKS.items():
-            with tempfile.TemporaryDirectory() as log_dir:
+        for name, (kind, kernel) in CALLBACKS.items():
+            with tempfile.TemporaryDirectory() as log_dir, using(kernel):
                 seconds = log_an_epoch(kind, model, log_dir)
                 if repeat:
                     times[name].append(seconds)
@@ -72,12 +78,12 @@ def main():
     print(f"Keras {keras.__version__} on {keras.backend.backend()}: ", end="")
     print(f"{len(sizes)} weights, {sum(sizes):,} values; median (least to most) of {repeats}")
     for column, label in enumerate(["inside the callback", "until closed"]):
-        medians = {}
+        stock = statistics.median(row[column] for row in times["stock"])
         for name, rows in times.items():
             ms = [1000 * row[column] for row in rows]
-            medians[name] = statistics.median(ms)
-            print(f"{label:20} {name:7} {medians[name]:7.1f} ms ({min(ms):.1f} to {max(ms):.1f})")
-        print(f"{label:20} ratio   {medians['stock'] / medians['fastev']:7.1f}x")
+            median = statistics.median(ms)
+            print(f"{label:20} {name:11} {median:7.1f} ms ({min(ms):.1f} to {max(ms):.1f})", end="")
+            print(f" {1000 * stock / median:5.1f}x")
 
 
 if __name__ == "__main__":
