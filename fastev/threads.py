@@ -41,18 +41,18 @@ def run_together(work: Callable[[int], T], count: int) -> list[T]:
     results: dict[int, T] = {}
 
     def share(i: int) -> None:
+        before = getattr(_local, "sharing", False)
         try:
             _local.sharing = True
             with contextlib.suppress(Exception):
                 results[i] = work(i)
         finally:
-            _local.sharing = False
+            _local.sharing = before
 
-    if count > 1:
-        others = [start_thread("kernel", share, i) for i in range(1, count)]
-        share(0)
-        for thread in filter(None, others):
-            thread.join()
+    others = [start_thread("kernel", share, i) for i in range(1, count)]
+    share(0)
+    for thread in filter(None, others):
+        thread.join()
     return [results[i] if i in results else work(i) for i in range(count)]
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from fastev._proto.wire_pb2 import Event, Summary
 from fastev.events.buffers import Buffer
+from fastev.events.entries import Barrier
 from fastev.events.store import Asset
 from fastev.threads import cores_to_use, run_together
 
@@ -18,6 +20,7 @@ Output: TypeAlias = Summary | Event | Asset
 
 _LOOK_AHEAD = 128
 _AHEAD_SECONDS = 0.1
+_PAUSE_SECONDS = 0.002
 
 
 @dataclasses.dataclass(slots=True)
@@ -37,28 +40,33 @@ class Job:
 
 
 def prepare_together(first: Job, queue: collections.deque[Any]) -> None:
-    """Prepare `first` and the next jobs in the queue side by side, if there are any.
+    """Prepare `first` and the next jobs in the queue side by side.
 
     A core for each tensor is faster than all cores on each in turn. Only the queue's one reader
     may call this: callers go on appending, which moves nothing. What fails here is tried again by
     `build`, which reports it.
     """
+    following = [queue[place] for place in range(min(len(queue), _LOOK_AHEAD))]
+    waiting = sum(1 for item in following if isinstance(item, Job) and item.prepare)
+    if not waiting and any(isinstance(item, Barrier) for item in following):
+        return  # Someone waits for this job alone, so it may as well have all the cores.
+    count, finished = min(cores_to_use(), waiting + 1), threading.Event()
+    places = iter(range(-1, _LOOK_AHEAD if count > 1 else 0))
+    deadline = time.monotonic() + _AHEAD_SECONDS
 
-    def job_at(place: int) -> Job | None:
-        item = queue[place] if place >= 0 else first
-        return item if isinstance(item, Job) else None
-
-    def work(_: int) -> None:
+    def work(i: int) -> None:
+        if 0 < i == count - 1:  # The last core is the caller's, for as long as it goes on logging.
+            length = len(queue)
+            while not finished.wait(_PAUSE_SECONDS) and length < len(queue):
+                length = len(queue)
         for place in places:
-            if place >= len(queue) or time.monotonic() > deadline:
-                return
-            if (job := job_at(place)) and job.prepare:
-                prepare, job.prepare = job.prepare, None
+            if place >= len(queue) or finished.is_set() or time.monotonic() > deadline:
+                break
+            item = queue[place] if place >= 0 else first
+            if isinstance(item, Job) and (prepare := item.prepare):
+                item.prepare = None
                 with contextlib.suppress(Exception):
                     prepare()
+        finished.set()
 
-    following = map(job_at, range(min(len(queue), _LOOK_AHEAD)))
-    waiting = sum(1 for job in following if job and job.prepare)
-    if (count := min(cores_to_use(), waiting + 1)) > 1:
-        places, deadline = iter(range(-1, _LOOK_AHEAD)), time.monotonic() + _AHEAD_SECONDS
-        run_together(work, count)
+    run_together(work, count)

@@ -1,5 +1,6 @@
 """Sharing snapshots and their counting among cores changes nothing that is written."""
 
+import collections
 import contextlib
 import functools
 import threading
@@ -9,7 +10,8 @@ import pytest
 
 from fastev import SummaryWriter, threads
 from fastev.arguments import stamp
-from fastev.events.jobs import Job
+from fastev.events.entries import Barrier
+from fastev.events.jobs import Job, prepare_together
 from fastev.histogram import numpy_kernel
 from tests import readers
 from tests.histogram.oracle import EDGES
@@ -68,6 +70,17 @@ def test_waiting_tensors_get_one_core_each_and_are_counted_once(tmp_path, monkey
             writer.add_histogram("h", np.ones(1 << 20), step)
     assert cores == [1, 1, 1]
     assert [proto.num for _, proto in readers.histograms(tmp_path)["h"]] == [1 << 20] * 3
+
+
+@pytest.mark.usefixtures("three_cores")
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_lone_tensor_takes_spare_cores_only_if_it_is_awaited(awaited):
+    cores = []
+    job = Job("h", list, *stamp(0), prepare=lambda: cores.append(threads.cores_to_use()))
+    prepare_together(job, collections.deque([Barrier(False)] * awaited))
+    if job.prepare:  # As its `build` would.
+        job.prepare()
+    assert cores == [3 if awaited else 1]
 
 
 @pytest.mark.usefixtures("three_cores")
