@@ -150,7 +150,8 @@ class Pipeline:
     def _settle(self, closing: bool, last_try: float | None = None) -> bool:
         """Wait until all is stored or there is an outage, and say whether all is stored.
 
-        An outage that is already known gets one more attempt, of up to `last_try` seconds.
+        The storage may be back by now. So if the write that failed began before this call, there
+        is one more attempt, of up to `last_try` seconds.
         """
         outbox = self._outbox
         if self._encoded and outbox.empty and not (closing and self._open):
@@ -169,9 +170,16 @@ class Pipeline:
         while _can_wait():
             if barrier.passed.acquire(timeout=_POLL):
                 return True
-            hopeless = outbox.last_failed_attempt > attempts or time.monotonic() > deadline
+            if not outbox.outage():
+                continue
+            if last_try is None:
+                break
+            failed_again = outbox.last_failed_attempt > attempts
+            if not (failed_again or deadline or outbox.stalled):
+                deadline = time.monotonic() + last_try
+                outbox.retry_now()
             # What is reported as unwritten is counted in the outbox, so let it get there.
-            if outbox.outage() and hopeless and (barrier.encoded or last_try is None):
+            if (failed_again or time.monotonic() > deadline) and barrier.encoded:
                 break
         return False
 

@@ -51,6 +51,31 @@ def test_a_failed_write_is_retried_in_the_background(tmp_path, device, cause):
     assert steps(tmp_path) == list(range(10))
 
 
+def test_close_does_not_give_up_on_a_failure_from_before_it(tmp_path):
+    code = """
+        writer = SummaryWriter(run, strict=True)
+        store, failed = writer._pipeline._outbox.store, threading.Event()
+
+        def slow_to_report(*arguments, append=store.append):
+            try:
+                append(*arguments)
+            except OSError:
+                failed.set()
+                time.sleep(0.3)
+                raise
+
+        store.append = slow_to_report
+        limit_file_size(0)
+        log(writer, range(10))
+        failed.wait()
+        limit_file_size()
+        writer.close()
+        os._exit(0)
+    """
+    script(tmp_path, code)
+    assert steps(tmp_path) == list(range(10))
+
+
 def test_close_in_an_outage_warns_and_exit_tries_again(tmp_path):
     code = """
         writer = SummaryWriter(run)
