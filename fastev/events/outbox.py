@@ -11,6 +11,8 @@ its limit, is anything dropped.
 from __future__ import annotations
 
 import collections
+import contextlib
+import sys
 import threading
 import time
 
@@ -83,7 +85,7 @@ class Outbox:
     def add(self, entries: list[Entry]) -> None:
         """Queue entries, if any, and keep within the limit during an outage."""
         failing = self.outage()
-        with self._lock:
+        with self._locked():
             if not self._queue:
                 self._due = time.monotonic() + self.store.linger
             self._queue += entries
@@ -102,6 +104,10 @@ class Outbox:
             barrier.encoded = True
         if entries:
             self.worker.wake()
+
+    def _locked(self) -> contextlib.AbstractContextManager[object]:
+        """At the very end the threads are frozen, one of them perhaps with the lock."""
+        return contextlib.nullcontext() if sys.is_finalizing() else self._lock
 
     def _drop(self, excess: int) -> None:
         doomed = set()
@@ -131,7 +137,7 @@ class Outbox:
 
     def _take_batch(self) -> bool:
         """Move what is due to `_batch`, with each run's records joined into one write."""
-        with self._lock:
+        with self._locked():
             urgent = self._barriers or self._queue_bytes >= self._batch_limit
             if not self._queue or not (urgent or time.monotonic() >= self._due):
                 return False
@@ -208,6 +214,6 @@ class Outbox:
         self._outage = None
         self._retry_at, self._back_off = 0.0, _FIRST_RETRY
         if self._dropped:
-            with self._lock:
+            with self._locked():
                 dropped, self._dropped = self._dropped, 0
             warn(f"{self._where} can be written again; {dropped:,} events were dropped")

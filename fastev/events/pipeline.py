@@ -279,8 +279,10 @@ class Pipeline:
         self._entry_bytes += size_of(entry)
 
     def _hand_over(self) -> None:
-        self._outbox.add(self._entries)
-        self._entries, self._entry_bytes = [], 0
+        # Let go of them first: once they are written, exit may freeze this thread at any point.
+        entries, self._entries = self._entries, []
+        self._outbox.add(entries)
+        self._entry_bytes = 0
 
 
 def _can_wait() -> bool:

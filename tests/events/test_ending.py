@@ -43,10 +43,23 @@ def test_everything_is_written_without_close(tmp_path, ending):
     assert readers.histograms(tmp_path)["h"][0][1].num == 3_000_000
 
 
-def test_logging_from_exit_hooks_and_destructors(tmp_path):
+@pytest.mark.parametrize("frozen", ["anywhere", "after handing over", "with the lock"])
+def test_logging_from_exit_hooks_and_destructors(tmp_path, frozen):
     code = """
-        import atexit, sys
-        atexit.register(lambda: writer.add_scalar("a", 1, 1))  # Runs after ours.
+        import atexit, sys, time
+
+        @atexit.register  # Runs after ours.
+        def late():
+            outbox = writer._pipeline._outbox
+            if sys.argv[2] == "after handing over":
+                # With globals of its own, or the sleeping thread would keep `trainer` alive.
+                names = {"add": outbox.add, "sleep": time.sleep, "ended": sys.is_finalizing}
+                linger = "any(hasattr(e, 'passed') for e in es) and not ended() and sleep(60)"
+                outbox.add = eval(f"lambda es: (add(es), {linger})", names)
+            writer.add_scalar("a", 1, 1)
+            if sys.argv[2] == "with the lock":
+                outbox._lock.acquire()
+
         from fastev import SummaryWriter
         writer = SummaryWriter(sys.argv[1])
         writer.add_scalar("a", 0, 0)
@@ -58,7 +71,7 @@ def test_logging_from_exit_hooks_and_destructors(tmp_path):
 
         trainer = Trainer()
     """
-    assert readers.python(code, tmp_path).stderr == ""
+    assert readers.python(code, tmp_path, frozen, timeout=20).stderr == ""
     assert steps(tmp_path) == [0, 1, 2]
 
 
