@@ -20,8 +20,18 @@ SORTS_QUICKLY = not {"X86_V4", "AVX512_SKX"}.isdisjoint(
 """With AVX-512, sorting float32 beats the table where many values are equal, as after a ReLU."""
 
 
-def counter_for(dtype: np.dtype[Any], edges: Edges, repetitive: bool) -> Counter:
-    if repetitive and SORTS_QUICKLY and dtype == np.float32:
+def probe(data: Array) -> list[float]:
+    """A few of the values, to choose a way of counting. Whichever it is, all are counted."""
+    return list(data.flat[:: data.size // 24 | 1].tolist())
+
+
+def _repetitive(data: Array) -> bool:
+    few = probe(data)
+    return len(set(few)) < 0.8 * len(few)
+
+
+def counter_for(data: Array, dtype: np.dtype[Any], edges: Edges) -> Counter:
+    if SORTS_QUICKLY and dtype == np.float32 and _repetitive(data):
         return Counter(dtype, edges)
     if edges is DEFAULT:
         return _CellCounter(dtype)

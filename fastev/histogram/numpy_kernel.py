@@ -24,7 +24,7 @@ import numpy as np
 
 from fastev.arrays import Array, HostValues
 from fastev.histogram.chunks import spread
-from fastev.histogram.counters import BLOCK, Counter, counter_for
+from fastev.histogram.counters import BLOCK, Counter, counter_for, probe
 from fastev.histogram.edges import DEFAULT, Edges
 from fastev.histogram.value import Histogram
 
@@ -33,7 +33,6 @@ _SORT_BELOW = 8192
 _PATTERNS_FROM = 1 << 16
 _PER_THREAD = 1 << 18
 _CHUNK = 1 << 18
-_PROBE = 24  # How many values are looked at to choose a way. Either way, all are counted.
 
 
 def count(values: HostValues, edges: Edges) -> Histogram:
@@ -54,11 +53,9 @@ def count(values: HostValues, edges: Edges) -> Histogram:
             return fold_patterns(_tally(data, span, least), integers, edges)
         if max(-int(least), int(greatest)) <= 1 << 24:  # These are exact in float32.
             dtype = _FLOAT32
-    probe = data.flat[:: data.size // _PROBE | 1].tolist()
-    repetitive = len(set(probe)) < 0.8 * len(probe)
 
     def part(chunks: Iterable[Array]) -> Histogram:
-        return _by_chunks(chunks, counter_for(dtype, edges, repetitive), edges)
+        return _by_chunks(chunks, counter_for(data, dtype, edges), edges)
 
     return functools.reduce(operator.add, spread(part, data, dtype, _PER_THREAD, _CHUNK))
 
@@ -194,9 +191,9 @@ def _without_commonest(chunk: Array) -> tuple[Array, float]:
 
     Equal values queue at one counter, but can be counted by a comparison.
     """
-    probe = sorted(chunk[:: chunk.size // _PROBE | 1].tolist())
-    common = probe[len(probe) // 2]
-    if probe.count(common) < 0.85 * len(probe):
+    few = sorted(probe(chunk))
+    common = few[len(few) // 2]
+    if few.count(common) < 0.85 * len(few):
         return chunk, common
     return chunk[chunk != common], common
 
