@@ -16,7 +16,7 @@ import pytest
 
 from fastev import Histogram, SummaryWriter
 from tests import readers
-from tests.histogram.oracle import EDGES
+from tests.histogram.oracle import EDGES, expected_buckets
 from tests.readers import eventually, occupied
 
 NORMAL = np.random.default_rng(0).standard_normal(1000)
@@ -217,8 +217,7 @@ def test_the_value_at_the_time_of_the_call_is_logged(writer, tmp_path, size):
 
 def test_a_histogram_is_written_to_display_right(writer):
     proto = one_histogram(writer, NORMAL)
-    counts = np.histogram(NORMAL, EDGES)[0]
-    assert occupied(proto) == {limit: n for limit, n in zip(EDGES[1:], counts, strict=True) if n}
+    assert occupied(proto) == expected_buckets(NORMAL)
     assert (proto.bucket_limit[0], proto.bucket[0]) == (NORMAL.min(), 0)
     assert proto.bucket[1] and proto.bucket[-1]
     assert all(a or b for a, b in zip(proto.bucket, proto.bucket[1:], strict=False))

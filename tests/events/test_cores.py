@@ -14,7 +14,7 @@ from fastev.events.entries import Barrier
 from fastev.events.jobs import Job, prepare_together
 from fastev.histogram import numpy_kernel
 from tests import readers
-from tests.histogram.oracle import EDGES
+from tests.histogram.oracle import expected_buckets
 
 
 @pytest.fixture
@@ -34,11 +34,6 @@ def backlog(run):
             go.set()
 
 
-def expected(values):
-    counts = np.histogram(values.astype(np.float64), EDGES)[0]
-    return {limit: n for limit, n in zip(EDGES[1:], counts, strict=True) if n}
-
-
 @pytest.mark.usefixtures("three_cores")
 def test_a_backlog_is_written_exactly_and_in_order(tmp_path):
     rng = np.random.default_rng(0)
@@ -51,7 +46,7 @@ def test_a_backlog_is_written_exactly_and_in_order(tmp_path):
     written = [(e.step, value.tag) for e in readers.events(tmp_path) for value in e.summary.value]
     assert written == [(step, tag) for step in range(len(sizes)) for tag in "hs"]
     for (_, proto), tensor in zip(readers.histograms(tmp_path)["h"], tensors, strict=True):
-        assert readers.occupied(proto) == expected(tensor)
+        assert readers.occupied(proto) == expected_buckets(tensor)
 
 
 @pytest.mark.usefixtures("three_cores")
@@ -106,7 +101,7 @@ def test_a_job_that_fails_early_is_reported_as_itself_and_costs_no_other(tmp_pat
 )
 def test_a_large_snapshot_of_any_layout(tmp_path, view):
     values = view(np.random.default_rng(0).standard_normal((1802, 1801)))
-    counts = expected(values)
+    counts = expected_buckets(values)
     with backlog(tmp_path) as writer:
         writer.add_histogram("h", values, 0)
         values[...] = 0

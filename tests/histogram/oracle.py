@@ -17,6 +17,12 @@ def tensorboard_edges():
 EDGES = tensorboard_edges()
 
 
+def expected_buckets(values, edges=EDGES):
+    """{right limit: count} of the buckets that hold something."""
+    counts = np.histogram(np.asarray(values, np.float64), edges)[0]
+    return {limit: n for limit, n in zip(edges[1:], counts, strict=True) if n}
+
+
 def assert_exact(histogram, values, bins=None):
     """`values` must convert to float64 as numpy would convert them."""
     with np.errstate(all="ignore"):

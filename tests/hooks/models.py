@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tests.histogram.oracle import EDGES
+from tests.histogram.oracle import EDGES, expected_buckets
 from tests.readers import histograms, occupied
 
 
@@ -60,5 +60,4 @@ def assert_holds(proto, *tensors, fine=False):
     assert (proto.num, proto.min, proto.max) == (values.size, values.min(), values.max())
     assert abs(proto.sum - values.sum()) <= 1e-6 * np.abs(values).sum()
     edges = np.array(proto.bucket_limit) if fine else EDGES
-    counts = np.histogram(values, edges)[0]
-    assert occupied(proto) == {limit: n for limit, n in zip(edges[1:], counts, strict=True) if n}
+    assert occupied(proto) == expected_buckets(values, edges)
