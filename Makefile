@@ -21,7 +21,8 @@ MATRIX_RUN := $(BIN)/uv run --no-project --isolated --with-editable . \
 	--with pytest,pytest-timeout,hypothesis,tensorboard
 MATRIX_TESTS := python -m pytest -q -p no:cacheprovider -k 'not torch and not numba' \
 	tests/test_writer.py tests/test_golden.py tests/test_directories.py \
-	tests/histogram/test_exactness.py tests/events --ignore tests/events/test_remote.py
+	tests/kernels/test_exactness.py tests/format tests/pipeline \
+	--ignore tests/pipeline/test_remote.py
 
 test-matrix: .venv/installed
 	$(MATRIX_RUN) --python $(OLDEST_PYTHON) --with 'numpy==1.26.*' --with 'protobuf==4.25.*' \

@@ -25,9 +25,9 @@ from fastev.arguments import (
 )
 from fastev.diagnostics import naming
 from fastev.directories import default_dir
-from fastev.events.destination import Destination
-from fastev.events.pipeline import Pipeline
 from fastev.histogram.edges import DEFAULT, Bins, parse_bins
+from fastev.pipeline.destination import Destination
+from fastev.pipeline.pipeline import Pipeline
 from fastev.recording import Recorder
 from fastev.recording.histograms import log_histograms
 from fastev.recording.recorder import check_event_size

@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 
-from fastev.histogram import cpu
+from fastev.kernels import cpu
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 from fastev import Histogram, SummaryWriter
 from tests import readers
-from tests.histogram.oracle import assert_exact
+from tests.kernels.oracle import assert_exact
 from tests.readers import occupied
 
 WEIGHTS = torch.randn(50, 40, generator=torch.Generator().manual_seed(0))

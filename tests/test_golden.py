@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from fastev import SummaryWriter
-from fastev.events.records import file_header
+from fastev.format.records import file_header
 from tests import readers
 
 GOLDEN = Path(__file__).parent / "golden"

@@ -10,10 +10,10 @@ from torch import nn
 
 import fastev
 from fastev import Histogram, SummaryWriter
-from fastev.histogram import device
-from tests.histogram.oracle import EDGES, assert_exact
-from tests.histogram.test_exactness import KINDS, sample
+from fastev.kernels import device
 from tests.hooks.models import assert_holds, batch, logged, mlp, steps
+from tests.kernels.oracle import EDGES, assert_exact
+from tests.kernels.test_exactness import KINDS, sample
 from tests.readers import scalars
 
 pytestmark = [

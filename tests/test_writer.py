@@ -16,7 +16,7 @@ import pytest
 
 from fastev import Histogram, SummaryWriter
 from tests import readers
-from tests.histogram.oracle import EDGES, expected_buckets
+from tests.kernels.oracle import EDGES, expected_buckets
 from tests.readers import eventually, occupied
 
 NORMAL = np.random.default_rng(0).standard_normal(1000)

@@ -26,7 +26,7 @@ from torch.utils.tensorboard import SummaryWriter as TorchWriter
 import fastev
 from fastev.cli.agreement import check_agreement
 from fastev.cli.workloads import Workload
-from fastev.histogram.cpu import compiled_kernel
+from fastev.kernels.cpu import compiled_kernel
 from fastev.settings import forced_kernel, thread_limit
 
 

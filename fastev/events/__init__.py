@@ -1,1 +1,1 @@
-"""Record framing, the background pipeline, and local and remote files. Knows nothing of tensors."""
+"""Where pickles of format 1 look for their classes. Nothing else belongs here."""

@@ -1,4 +1,4 @@
-"""Exact histograms: edges, the `Histogram` value and its kernels. No protobuf and no I/O."""
+"""Edges, the bucket table and the `Histogram` value."""
 
 from fastev.histogram.value import Histogram
 

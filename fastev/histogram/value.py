@@ -37,7 +37,7 @@ class Histogram:
     @staticmethod
     def of(values: Any, bins: Any = "tensorflow") -> Histogram:
         """Count an array, tensor or list. `bins` is as in `SummaryWriter.add_histogram`."""
-        from fastev.histogram.kernels import histogram_of
+        from fastev.kernels.dispatch import histogram_of
 
         return histogram_of(values, bins)
 

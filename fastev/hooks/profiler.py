@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from fastev.arguments import stamp
 from fastev.arrays import describe
 from fastev.diagnostics import warn
-from fastev.events.store import Asset
+from fastev.pipeline.store import Asset
 from fastev.writer import SummaryWriter
 
 if TYPE_CHECKING:

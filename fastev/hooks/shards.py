@@ -21,15 +21,15 @@ import torch.distributed as dist
 
 from fastev.arguments import Stamp
 from fastev.arrays import HostValues, is_dtensor
-from fastev.events.jobs import Output
-from fastev.histogram import cuda, device, torch_kernel
 from fastev.histogram.edges import DEFAULT, FINE_BUCKETS, fine_edges, is_narrow
-from fastev.histogram.host import host_histogram
-from fastev.histogram.kernels import located
-from fastev.histogram.torch_kernel import STATISTICS, DeviceValues, Plan
 from fastev.hooks.guard import Guard
 from fastev.hooks.ranks import Ranks, carries
 from fastev.hooks.sheet import ACTIVATIONS, WEIGHTS, Entry, Key, Report, Sheet
+from fastev.kernels import cuda, device, torch_kernel
+from fastev.kernels.dispatch import located
+from fastev.kernels.host import host_histogram
+from fastev.kernels.torch_kernel import STATISTICS, DeviceValues, Plan
+from fastev.pipeline.jobs import Output
 from fastev.recording import Recorder
 from fastev.settings import forced_kernel
 

@@ -11,11 +11,12 @@ import torch
 
 from fastev.arguments import Stamp
 from fastev.arrays import is_dtensor
-from fastev.events.jobs import Output
-from fastev.histogram import Histogram, cuda
+from fastev.histogram import Histogram
 from fastev.histogram.edges import DEFAULT
-from fastev.histogram.kernels import stays_on_device
 from fastev.hooks.guard import Guard
+from fastev.kernels import cuda
+from fastev.kernels.dispatch import stays_on_device
+from fastev.pipeline.jobs import Output
 from fastev.recording import Recorder
 from fastev.recording.histograms import Request, reduce
 from fastev.settings import forced_kernel

@@ -19,8 +19,8 @@ from fastev.arguments import items, label_text, stamp, tag_text
 from fastev.arrays import describe, to_float, to_numpy
 from fastev.diagnostics import naming, warn
 from fastev.directories import default_dir
-from fastev.events.destination import Destination
-from fastev.events.pipeline import Pipeline
+from fastev.pipeline.destination import Destination
+from fastev.pipeline.pipeline import Pipeline
 from fastev.recording.paths import run_path
 from fastev.recording.scalars import log_scalars
 from fastev.summaries.scalars import scalar_summary

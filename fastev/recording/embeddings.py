@@ -13,8 +13,8 @@ from fastev._proto.wire_pb2 import Event
 from fastev.arguments import Stamp, entries, label_text, labels_for, tag_text
 from fastev.arrays import Array, describe, to_reals
 from fastev.diagnostics import require
-from fastev.events.jobs import Output
-from fastev.events.store import Asset
+from fastev.pipeline.jobs import Output
+from fastev.pipeline.store import Asset
 from fastev.recording.paths import directory_name
 from fastev.recording.recorder import Recorder
 from fastev.summaries import pixels, projector

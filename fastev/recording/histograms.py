@@ -10,13 +10,13 @@ from fastev._proto.wire_pb2 import Summary
 from fastev.arguments import Stamp
 from fastev.arrays import HostValues, is_dtensor
 from fastev.diagnostics import naming
-from fastev.events.jobs import Job, Output
-from fastev.events.pipeline import Pipeline
 from fastev.histogram import Histogram
-from fastev.histogram.cpu import as_quick_as_a_copy, compiled_kernel
 from fastev.histogram.edges import Bins
-from fastev.histogram.host import host_histogram, zoomed_histogram
-from fastev.histogram.kernels import located
+from fastev.kernels.cpu import as_quick_as_a_copy, compiled_kernel
+from fastev.kernels.dispatch import located
+from fastev.kernels.host import host_histogram, zoomed_histogram
+from fastev.pipeline.jobs import Job, Output
+from fastev.pipeline.pipeline import Pipeline
 from fastev.recording.recorder import Recorder
 from fastev.recording.snapshots import take_snapshot
 from fastev.settings import forced_kernel
@@ -24,7 +24,7 @@ from fastev.summaries.histograms import histogram_summary
 from fastev.summaries.scalars import scalar_summary
 
 if TYPE_CHECKING:
-    from fastev.histogram.torch_kernel import DeviceValues
+    from fastev.kernels.torch_kernel import DeviceValues
 
 _MOST_IN_TRANSIT = 1 << 23
 # Smaller tensors are mostly Python under the GIL, and larger ones are split among the cores.
@@ -101,7 +101,7 @@ def reduce(recorder: Recorder, requests: Sequence[Request], stamp: Stamp, bins: 
 def _start_on_device(
     recorder: Recorder, batch: list[tuple[Request, DeviceValues]], stamp: Stamp, bins: Bins
 ) -> None:
-    from fastev.histogram import device, torch_kernel
+    from fastev.kernels import device, torch_kernel
 
     assert not isinstance(bins, str)
     plan = torch_kernel.Plan(bins, batch[0][0].zoom)

@@ -9,11 +9,11 @@ from fastev._proto.wire_pb2 import Event, Summary
 from fastev.arguments import Stamp, tag_text
 from fastev.arrays import Array
 from fastev.diagnostics import warn
-from fastev.events.jobs import Job, Output
-from fastev.events.pipeline import Pipeline
-from fastev.events.records import MAX_EVENT_BYTES
-from fastev.events.scalars import Series, series
-from fastev.events.store import Asset
+from fastev.format.records import MAX_EVENT_BYTES
+from fastev.format.scalars import Series, series
+from fastev.pipeline.jobs import Job, Output
+from fastev.pipeline.pipeline import Pipeline
+from fastev.pipeline.store import Asset
 from fastev.recording.snapshots import take_snapshot
 
 MAX_TAGS = 1 << 14

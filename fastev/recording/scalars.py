@@ -10,8 +10,8 @@ from fastev._proto.wire_pb2 import Summary
 from fastev.arguments import Stamp
 from fastev.arrays import is_dtensor, is_tensor, plain_tensor, to_float
 from fastev.diagnostics import naming
-from fastev.events.jobs import Job
-from fastev.histogram.kernels import stays_on_device
+from fastev.kernels.dispatch import stays_on_device
+from fastev.pipeline.jobs import Job
 from fastev.recording.recorder import Recorder
 from fastev.settings import forced_kernel
 from fastev.summaries.scalars import double_tensor_summary, float_tensor_summary, scalar_summary
@@ -68,7 +68,7 @@ def _is_distant(value: Any) -> bool:
 
 
 def _fetch(recorder: Recorder, scalars: list[_Distant], stamp: Stamp) -> None:
-    from fastev.histogram.device import start_reading
+    from fastev.kernels.device import start_reading
 
     batches: dict[object, list[_Distant]] = {}
     for scalar in scalars:

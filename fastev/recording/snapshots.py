@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastev.arrays import Array
-from fastev.events.buffers import Buffer
-from fastev.events.pipeline import Pipeline
+from fastev.pipeline.buffers import Buffer
+from fastev.pipeline.pipeline import Pipeline
 from fastev.threads import cores_to_use, run_together
 
 _POOL_FROM = 1 << 15

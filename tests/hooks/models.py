@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tests.histogram.oracle import EDGES, expected_buckets
+from tests.kernels.oracle import EDGES, expected_buckets
 from tests.readers import histograms, occupied
 
 

@@ -1,0 +1,1 @@
+"""The bytes of event files. No I/O and no threads."""

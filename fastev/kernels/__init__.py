@@ -1,0 +1,1 @@
+"""The ways of counting, and the choice among them. No protobuf and no I/O."""

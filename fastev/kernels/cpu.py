@@ -1,0 +1,83 @@
+"""Choosing between the numpy kernel and the compiled one.
+
+Loading the compiled kernel takes about a second, and several the first time. So it starts only once
+numpy has spent as long as that, and on a thread of its own, while numpy goes on counting.
+"""
+
+from __future__ import annotations
+
+import atexit
+import importlib
+import importlib.util
+import os
+import threading
+from collections.abc import Callable
+
+from fastev.arrays import HostValues
+from fastev.diagnostics import require, warn
+from fastev.histogram.edges import DEFAULT, Bins, Edges
+from fastev.histogram.value import Histogram
+from fastev.kernels import numpy_kernel
+from fastev.settings import forced_kernel
+from fastev.threads import start_thread
+
+LOAD_AFTER_VALUES = 1 << 28
+_FIXED_COST_IN_VALUES = 1 << 13
+_IN_PLACE_FROM = 1 << 18
+_LONGEST_LOAD_SECONDS = 60
+
+_compiled: Callable[[HostValues, Edges], Histogram] | None = None
+_loader: threading.Thread | None = None
+_may_load = True
+_work_done = 0
+
+
+def count(values: HostValues, edges: Edges) -> Histogram:
+    """The histogram of the stored values."""
+    global _work_done, _may_load, _loader
+    if compiled := compiled_kernel():
+        return compiled(values, edges)
+    _work_done += values.data.size + _FIXED_COST_IN_VALUES
+    if _may_load and _work_done >= LOAD_AFTER_VALUES and not forced_kernel():
+        _may_load = False
+        if importlib.util.find_spec("numba"):
+            _loader = start_thread("load", _load_or_warn)
+    return numpy_kernel.count(values, edges)
+
+
+def as_quick_as_a_copy(values: HostValues, bins: Bins) -> bool:
+    """Whether counting these now takes about as long as copying them to count later."""
+    large = values.data.size >= _IN_PLACE_FROM and bins is DEFAULT
+    return large and compiled_kernel() is not None
+
+
+def compiled_kernel() -> Callable[[HostValues, Edges], Histogram] | None:
+    """The compiled kernel, if it is to be used now. If it is forced, this waits for it."""
+    forced = forced_kernel()
+    if forced == "numba" and _compiled is None:
+        require("numba", "jit", "FASTEV_KERNEL=numba")
+        _load()
+    return None if forced == "numpy" else _compiled
+
+
+def _load() -> None:
+    global _compiled
+    _compiled = importlib.import_module("fastev.kernels.numba_kernel").count
+
+
+def _load_or_warn() -> None:
+    try:
+        _load()
+    except Exception as error:
+        warn(f"numba did not load ({type(error).__name__}: {error}); going on with numpy")
+
+
+def _finish_loading() -> None:
+    """A child must not inherit the locks of an import or a compilation, nor an exit cut one off."""
+    if _loader and _loader is not threading.current_thread():
+        _loader.join(_LONGEST_LOAD_SECONDS)
+
+
+atexit.register(_finish_loading)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_finish_loading)

@@ -1,0 +1,45 @@
+"""The histogram of values in host memory, for any `bins`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fastev.arrays import HostValues
+from fastev.histogram.edges import Bins, Edges, even_edges, fine_edges, is_narrow, rule_edges
+from fastev.histogram.value import Histogram
+from fastev.kernels import cpu, numpy_kernel
+
+
+def host_histogram(values: HostValues, bins: Bins) -> Histogram:
+    edges = bins if isinstance(bins, Edges) else _edges_for(values, bins)
+    stored = cpu.count(values, edges)
+    return (
+        stored + zeros_histogram(values.implicit_zeros, edges) if values.implicit_zeros else stored
+    )
+
+
+def zoomed_histogram(values: HostValues, bins: Bins) -> Histogram:
+    """As `host_histogram`, but on `fine_edges` if the values differ and their range is narrow."""
+    whole = host_histogram(values, bins)
+    if whole.min < whole.max and is_narrow(whole.min, whole.max):
+        return host_histogram(values, fine_edges(whole.min, whole.max))
+    return whole
+
+
+def zeros_histogram(zeros: int, edges: Edges) -> Histogram:
+    """The histogram of that many zeros."""
+    return numpy_kernel.fold_patterns(np.array([zeros]), np.zeros(1), edges)
+
+
+def _edges_for(values: HostValues, bins: int | str) -> Edges:
+    data, table, zeros = values
+    if isinstance(bins, int):
+        low, high = numpy_kernel.finite_range(values)
+        return (
+            even_edges(min(low, 0.0), max(high, 0.0), bins)
+            if zeros
+            else even_edges(low, high, bins)
+        )
+    with np.errstate(all="ignore"):
+        wide = (data if table is None else table[data]).astype(np.float64).ravel()
+    return rule_edges(np.concatenate([wide[np.isfinite(wide)], np.zeros(zeros)]), bins)

@@ -1,0 +1,159 @@
+"""Exact histograms in compiled code, without the GIL. Importing this compiles or loads it.
+
+It counts with the tables of `cells`, like the numpy kernel, a cache-sized block at a time, so each
+value comes from memory once. Neighbouring values go to different rows of counts: otherwise a run
+of equal values, such as the zeros after a ReLU, would wait on one counter.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numba
+import numpy as np
+
+from fastev.arrays import Array, HostValues
+from fastev.histogram.edges import DEFAULT, Edges
+from fastev.histogram.table import MEANINGS, cells, split_tally
+from fastev.histogram.value import Histogram
+from fastev.kernels import numpy_kernel
+from fastev.kernels.chunks import spread
+
+_BLOCK = 2048
+_CHUNK = 1 << 20
+_CHUNKS_PER_ROW = 64  # Far fewer than would overflow its 32-bit counts.
+_PER_THREAD = 1 << 18
+
+
+def _compiled(*signatures: Any, **options: Any) -> Callable[[Any], Any]:
+    def compile(function: Any) -> Any:
+        try:
+            return numba.njit(list(signatures), nogil=True, cache=True, **options)(function)
+        except (RuntimeError, OSError):  # There is nowhere to keep the code.
+            return numba.njit(list(signatures), nogil=True, **options)(function)
+
+    return compile
+
+
+def _input(kind: Any) -> Any:
+    return numba.types.Array(kind, 1, "C", readonly=True)
+
+
+_WIDTHS = [(numba.float32, numba.uint32), (numba.float64, numba.uint64)]
+_ROWS, _COUNTS, _STATISTICS = numba.uint32[:, ::1], numba.int64[::1], numba.float64[::1]
+
+
+@_compiled(
+    *[numba.boolean(_input(f), u[::1], _STATISTICS) for f, u in _WIDTHS],
+    fastmath={"reassoc", "contract"},
+)
+def _measure(block: Array, scratch: Array, statistics: Array) -> bool:
+    """Add to min, max, sum and sum of squares, unless there is a NaN or an infinity.
+
+    Comparisons of floats do not vectorise, so the extremes are found among the bit patterns.
+    """
+    kind = scratch.dtype.type
+    bits = block.view(scratch.dtype)
+    sign = kind(kind(1) << kind(8 * block.itemsize - 1))
+    least = most = bits[0]
+    most_positive = kind(bits[0] ^ sign)
+    total = squares = 0.0
+    for i in range(block.size):
+        least, most = min(least, bits[i]), max(most, bits[i])
+        most_positive = max(most_positive, kind(bits[i] ^ sign))
+        wide = np.float64(block[i])
+        total += wide
+        squares += wide * wide
+    scratch[0] = most if most >= sign else least
+    scratch[1] = most_positive ^ sign if most_positive >= sign else least
+    extremes = scratch.view(block.dtype)
+    low, high = extremes[0], extremes[1]
+    if not (np.isfinite(low) and np.isfinite(high)):
+        return False
+    statistics[0], statistics[1] = min(statistics[0], low), max(statistics[1], high)
+    statistics[2] += total
+    statistics[3] += squares
+    return True
+
+
+@_compiled(*[numba.void(_input(u), _ROWS) for u in (numba.uint8, numba.uint16)])
+def _count_indices(indices: Array, rows: Array) -> None:
+    """Four are read before any is counted, or the processor waits in case a count changes one."""
+    for group in range(indices.size >> 2):
+        at = np.uint32(group) * np.uint64(4)
+        a, b = indices[at], indices[at + np.uint64(1)]
+        c, d = indices[at + np.uint64(2)], indices[at + np.uint64(3)]
+        rows[0, a] += 1
+        rows[1, b] += 1
+        rows[2, c] += 1
+        rows[3, d] += 1
+    for index in indices[indices.size & -4 :]:
+        rows[0, index] += 1
+
+
+@_compiled(
+    *[numba.void(_input(f), _input(u), u, _COUNTS, _COUNTS, _STATISTICS) for f, u in _WIDTHS]
+)
+def _scan(
+    values: Array, addend: Array, shift: Any, meaning: Array, tally: Array, statistics: Array
+) -> None:
+    rows = np.zeros((4, meaning.size), np.uint32)
+    scratch, slots = np.empty(2, addend.dtype), np.empty(_BLOCK, np.uint16)
+    kind = addend.dtype.type
+    for start in range(0, values.size, _BLOCK):
+        block = values[start : start + _BLOCK]
+        if not _measure(block, scratch, statistics):
+            finite = block[np.isfinite(block)]
+            if finite.size:
+                _measure(finite, scratch, statistics)
+        bits = block.view(addend.dtype)
+        for i in range(bits.size):
+            slots[i] = kind(bits[i] + addend[bits[i] >> shift]) >> shift
+        _count_indices(slots[: bits.size], rows)
+    for slot in range(meaning.size):
+        tally[meaning[slot]] += rows[0, slot] + rows[1, slot] + rows[2, slot] + rows[3, slot]
+
+
+def count(values: HostValues, edges: Edges) -> Histogram:
+    """The histogram of the stored values."""
+    data, table, _ = values
+    if table is not None:
+        if numpy_kernel.by_patterns(data, table):
+            work = functools.partial(_tally_patterns, len(table))
+            tallies = spread(work, data, data.dtype, 4 * _PER_THREAD, _CHUNK)
+            return numpy_kernel.fold_patterns(functools.reduce(operator.add, tallies), table, edges)
+        data = table.take(data.ravel("K"))
+    if edges is not DEFAULT:
+        return numpy_kernel.count(HostValues(data), edges)
+    dtype = numpy_kernel.float_type(data)
+    parts = spread(functools.partial(_by_cells, dtype), data, dtype, _PER_THREAD, _CHUNK)
+    return functools.reduce(operator.add, parts)
+
+
+def _tally_patterns(patterns: int, chunks: Iterable[Array]) -> Array:
+    tally = np.zeros(patterns, np.int64)
+    rows = np.zeros((4, patterns + 16), np.uint32)  # Padded, so that rows differ in cache sets.
+    for number, chunk in enumerate(chunks, 1):
+        _count_indices(chunk, rows)
+        if number % _CHUNKS_PER_ROW == 0:
+            tally += rows.sum(0, np.uint32)[:patterns]
+            rows[:] = 0
+    tally += rows.sum(0, np.uint32)[:patterns]
+    return tally
+
+
+def _by_cells(dtype: np.dtype[Any], chunks: Iterable[Array]) -> Histogram:
+    shift, addend, meaning = cells(dtype)
+    tally = np.zeros(MEANINGS, np.int64)
+    statistics = np.array([np.inf, -np.inf, 0.0, 0.0])
+    size = 0
+    for chunk in chunks:
+        _scan(chunk, addend, shift, meaning, tally, statistics)
+        size += chunk.size
+    counts, zeros, nans, infs = split_tally(tally)
+    low, high, total, squares = statistics.tolist()
+    num = size - nans - infs
+    return Histogram(counts, DEFAULT.values, num, low, high, total, squares, zeros, nans, infs)

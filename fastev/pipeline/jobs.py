@@ -1,0 +1,72 @@
+"""Work that callers leave for the background, and sharing it among spare cores."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+from fastev._proto.wire_pb2 import Event, Summary
+from fastev.pipeline.buffers import Buffer
+from fastev.pipeline.entries import Barrier
+from fastev.pipeline.store import Asset
+from fastev.threads import cores_to_use, run_together
+
+Output: TypeAlias = Summary | Event | Asset
+
+_LOOK_AHEAD = 128
+_AHEAD_SECONDS = 0.1
+_PAUSE_SECONDS = 0.002
+
+
+@dataclasses.dataclass(slots=True)
+class Job:
+    """Work for the background. What `build` returns is written at this step and time."""
+
+    tag: str
+    build: Callable[[], Iterable[Output]]
+    step: int
+    wall_time: float
+    run: str = ""
+    nbytes: int = 0  # What `build` keeps alive, besides `buffer`.
+    buffer: Buffer | None = None  # Recycled once `build` has run.
+    scalars: bool = False  # Dropped last in an outage.
+    # A part of `build` that may run early, on any thread, and keeps its result for `build`.
+    prepare: Callable[[], object] | None = None
+
+
+def prepare_together(first: Job, queue: collections.deque[Any]) -> None:
+    """Prepare `first` and the next jobs in the queue side by side.
+
+    A core for each tensor is faster than all cores on each in turn. Only the queue's one reader
+    may call this: callers go on appending, which moves nothing. What fails here is tried again by
+    `build`, which reports it.
+    """
+    following = [queue[place] for place in range(min(len(queue), _LOOK_AHEAD))]
+    waiting = sum(1 for item in following if isinstance(item, Job) and item.prepare)
+    if not waiting and any(isinstance(item, Barrier) for item in following):
+        return  # Someone waits for this job alone, so it may as well have all the cores.
+    count, finished = min(cores_to_use(), waiting + 1), threading.Event()
+    places = iter(range(-1, _LOOK_AHEAD if count > 1 else 0))
+    deadline = time.monotonic() + _AHEAD_SECONDS
+
+    def work(i: int) -> None:
+        if 0 < i == count - 1:  # The last core is the caller's, for as long as it goes on logging.
+            length = len(queue)
+            while not finished.wait(_PAUSE_SECONDS) and length < len(queue):
+                length = len(queue)
+        for place in places:
+            if place >= len(queue) or finished.is_set() or time.monotonic() > deadline:
+                break
+            item = queue[place] if place >= 0 else first
+            if isinstance(item, Job) and (prepare := item.prepare):
+                item.prepare = None
+                with contextlib.suppress(Exception):
+                    prepare()
+        finished.set()
+
+    run_together(work, count)

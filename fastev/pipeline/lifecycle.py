@@ -1,0 +1,70 @@
+"""What happens to open pipelines when the process forks or ends. No signal handler is installed.
+
+Pipelines are emptied twice. The first time is when the main thread ends, through the hook that
+`concurrent.futures` uses: it also runs in a `multiprocessing` child, and before executors, which
+storage clients need, refuse work. The second is `atexit`, after the user's other threads have
+ended. Whatever is logged later still is written before its call returns.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fastev.pipeline.pipeline import Pipeline
+
+_pipelines: set[weakref.ref[Pipeline]] = set()
+_exiting = False
+_hooked: set[bool] = set()
+
+
+def register(pipeline: Pipeline) -> None:
+    _pipelines.add(weakref.ref(pipeline, _pipelines.discard))
+    pipeline.synchronous |= _exiting
+    remote = pipeline.destination.remote
+    if remote not in _hooked:
+        _hooked.add(remote)
+        with contextlib.suppress(RuntimeError):  # The main thread has already ended.
+            if remote:  # The hook that was added last runs first.
+                import concurrent.futures.thread  # noqa: F401
+            threading._register_atexit(_main_thread_ended)  # type: ignore[attr-defined]
+
+
+def _in_child_process() -> bool:
+    module = sys.modules.get("multiprocessing")
+    return module is not None and module.parent_process() is not None
+
+
+def _alive() -> list[Pipeline]:
+    return [pipeline for ref in list(_pipelines) if (pipeline := ref())]
+
+
+def _main_thread_ended() -> None:
+    for pipeline in _alive():
+        if not pipeline.drain() and _in_child_process():
+            pipeline.close()  # For its warning, since a child may not get to `atexit`.
+
+
+def _process_ends() -> None:
+    global _exiting
+    _exiting = True
+    for pipeline in _alive():
+        pipeline.synchronous = True
+        pipeline.attention = 0
+        pipeline.close()
+
+
+def _forked() -> None:
+    for pipeline in _alive():
+        pipeline.restart_in_child()
+
+
+atexit.register(_process_ends)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forked)

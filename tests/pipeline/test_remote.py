@@ -1,0 +1,205 @@
+"""S3, through s3fs, against moto's server on loopback."""
+
+import os
+import signal
+import threading
+import uuid
+
+import boto3
+import numpy as np
+import pytest
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
+
+from fastev import SummaryWriter
+from tests import readers
+from tests.pipeline.scripts import script, steps
+from tests.readers import eventually
+
+
+class S3:
+    """moto, with a switch. When "down" it refuses uploads; when "mute" it keeps them but fails."""
+
+    def __init__(self):
+        self.app = DomainDispatcherApplication(create_backend_app)
+        self.mode = "up"
+        self.uploads = []
+        self.answering = threading.Event()
+        self.answering.set()
+
+    def __call__(self, environ, start_response):
+        if environ["REQUEST_METHOD"] == "PUT" and "tfevents" in environ["PATH_INFO"]:
+            mode = self.mode
+            self.uploads.append(environ["PATH_INFO"])
+            self.answering.wait()
+            if mode == "mute":
+                list(self.app(environ, lambda *_: None))
+            if mode != "up":
+                start_response("403 Forbidden", [("Content-Length", "0")])
+                return []
+        return self.app(environ, start_response)
+
+    def objects(self):
+        return [
+            o["Key"] for o in self.client.list_objects_v2(Bucket=self.bucket).get("Contents", [])
+        ]
+
+    def download(self, folder):
+        for key in self.objects():
+            (folder / key).parent.mkdir(parents=True, exist_ok=True)
+            self.client.download_file(self.bucket, key, str(folder / key))
+        return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def server():
+    s3 = S3()
+    http = make_server("127.0.0.1", 0, s3, threaded=True)
+    threading.Thread(target=http.serve_forever, daemon=True).start()
+    endpoint = f"http://localhost:{http.port}"  # A name, since resolving one needs an executor.
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        for name, value in {
+            "AWS_ENDPOINT_URL": endpoint,
+            "S3_ENDPOINT": endpoint,
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": "dummy",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        }.items():
+            patch.setenv(name, value)
+        s3.client = boto3.client("s3", endpoint_url=endpoint)
+        yield s3
+    http.shutdown()
+
+
+@pytest.fixture
+def s3(server):
+    server.mode, server.uploads, server.bucket = "up", [], uuid.uuid4().hex
+    server.client.create_bucket(Bucket=server.bucket)
+    server.url = f"s3://{server.bucket}/run"
+    return server
+
+
+def test_tensorboard_reads_a_run_and_flush_makes_no_object(s3, tmp_path):
+    with SummaryWriter(s3.url) as writer:
+        for step in range(100):
+            writer.add_scalar("a", step, step)
+            writer.add_scalars("loss", {"x": 1, "y": 2}, step)
+            writer.flush()
+        writer.add_histogram("h", [1, 2])
+        writer.add_embedding(np.eye(3), ["a", "b", "c"], tag="first")
+        assert s3.objects() == []
+    with SummaryWriter(s3.url) as writer:
+        writer.add_embedding(np.eye(3), tag="second")
+    accumulator = readers.accumulator(s3.url)
+    assert [point.value for point in accumulator.Scalars("a")] == list(range(100))
+    assert accumulator.Histograms("h")[0].histogram_value.num == 2
+    run = s3.download(tmp_path)
+    assert steps(run / "loss_y", "loss") == list(range(100))
+    config = (run / "projector_config.pbtxt").read_text()
+    assert "first" in config and "second" in config
+    assert (run / "00000/first/metadata.tsv").read_text().split() == ["a", "b", "c"]
+
+
+def test_parts_go_up_by_time_and_by_size_and_each_once(s3, tmp_path):
+    with SummaryWriter(s3.url, flush_secs=0.2) as writer:
+        for step in range(3):
+            writer.add_scalar("a", step, step)
+            eventually(lambda n=step + 1: len(s3.objects()) == n)
+    with SummaryWriter(s3.url, max_pending_bytes=100_000) as writer:
+        for step in range(30):
+            writer.add_text("t", "x" * 10_000, step)
+        eventually(lambda: len(s3.objects()) > 9)
+    run = s3.download(tmp_path)
+    assert (steps(run), steps(run, "t/text_summary")) == ([0, 1, 2], list(range(30)))
+    assert len(s3.uploads) == len(s3.objects()) < 16
+
+
+def test_flush_uploads_when_the_user_asks_for_that(s3):
+    with SummaryWriter(s3.url, flush_secs=0) as writer:
+        for step in range(3):
+            writer.add_scalar("a", step, step)
+            writer.flush()
+            assert len(s3.objects()) == step + 1
+
+
+@pytest.mark.parametrize("mode", ["down", "mute"])
+def test_an_outage_in_mid_run_loses_and_repeats_nothing(s3, mode):
+    with pytest.warns(UserWarning) as caught, SummaryWriter(s3.url, flush_secs=0) as writer:
+        for step in range(30):
+            s3.mode = mode if 5 <= step < 20 else "up"
+            writer.add_scalar("a", step, step)
+            writer.flush()
+            if step == 10:
+                eventually(lambda: s3.uploads.count(s3.uploads[-1]) > 1)
+    assert sum("fastev" in str(warning.message) for warning in caught) == 1
+    assert [point.step for point in readers.accumulator(s3.url).Scalars("a")] == list(range(30))
+
+
+def test_an_upload_that_hangs_is_not_sent_again(s3, tmp_path):
+    with SummaryWriter(s3.url, flush_secs=0, storage_timeout=1) as writer:
+        s3.answering.clear()
+        with pytest.warns(UserWarning, match="no answer"):
+            for step in range(5):
+                writer.add_scalar("a", step, step)
+                writer.flush()
+        s3.answering.set()
+        eventually(lambda: len(s3.objects()) > 1)
+    assert len(s3.uploads) == len(s3.objects())
+    assert steps(s3.download(tmp_path)) == list(range(5))
+
+
+def test_exit_without_close_uploads(s3, tmp_path):
+    code = """
+        writer = SummaryWriter(run)
+        log(writer, range(5))
+        # Make the upload connect afresh, as it must after a long wait.
+        import s3fs
+        s3fs.S3FileSystem.clear_instance_cache()
+    """
+    script(s3.url, code)
+    assert steps(s3.download(tmp_path)) == list(range(5))
+
+
+def test_a_killed_run_loses_at_most_flush_secs(s3, tmp_path):
+    code = """
+        writer = SummaryWriter(run, flush_secs=3)
+        for step in range(35):
+            log(writer, [step])
+            time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    assert script(s3.url, code, check=False).returncode == -signal.SIGKILL
+    assert steps(s3.download(tmp_path))[:5] == list(range(5))
+
+
+def test_a_forked_child_uploads_with_a_connection_of_its_own(s3, tmp_path):
+    code = """
+        writer = SummaryWriter(run, flush_secs=0)
+        log(writer, [0])
+        writer.flush()
+        if not (pid := os.fork()):
+            log(writer, [0], "child")
+            os._exit(len(said))
+        assert os.waitpid(pid, 0)[1] == 0
+    """
+    script(s3.url, code)
+    run = s3.download(tmp_path)
+    assert steps(run) == steps(run, "child") == [0]
+
+
+def test_resuming_purges(s3):
+    for purge_step, points in ((None, range(10)), (5, [5, 6])):
+        with SummaryWriter(s3.url, purge_step=purge_step) as writer:
+            for step in points:
+                writer.add_scalar("a", step, step)
+    assert [point.step for point in readers.accumulator(s3.url).Scalars("a")] == list(range(7))
+
+
+def test_an_unknown_scheme_raises_at_construction():
+    with pytest.raises(ValueError, match="nowhere"):
+        SummaryWriter("nowhere://bucket/run")
