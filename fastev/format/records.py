@@ -10,9 +10,12 @@ import functools
 import struct
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from fastev._proto.wire_pb2 import Event, SessionLog, SourceMetadata, Summary
+
+Message: TypeAlias = Summary | bytes | Event
+"""What a record is made from. Bytes are a `Summary` that is already serialised."""
 
 MAX_EVENT_BYTES = 2**31 - 1024
 """Protobuf parses no message of 2 GiB or more."""
@@ -20,6 +23,7 @@ MAX_EVENT_BYTES = 2**31 - 1024
 TIME_KEY, STEP_KEY, _SUMMARY_KEY = 0x09, 0x10, 0x2A
 """The bytes that open those fields of an `Event`."""
 
+_LENGTHS_KEPT = 1024
 _u32, _u64 = struct.Struct("<I").pack, struct.Struct("<Q").pack
 _time_field = struct.Struct("<Bd").pack
 
@@ -37,6 +41,7 @@ def masked(crc: Any) -> Any:
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
+@functools.lru_cache(maxsize=_LENGTHS_KEPT)
 def length_field(length: int) -> bytes:
     packed = _u64(length)
     return packed + _u32(masked(crc32c()(packed)))
@@ -56,26 +61,30 @@ def _varint_field(key: int, number: int) -> bytes:
     return bytes(field)
 
 
+@functools.lru_cache(maxsize=_LENGTHS_KEPT)
+def _summary_opening(length: int) -> bytes:
+    return _varint_field(_SUMMARY_KEY, length)
+
+
 def stamp_fields(step: int, wall_time: float) -> bytes:
     return _time_field(TIME_KEY, wall_time) + (_varint_field(STEP_KEY, step) if step else b"")
 
 
-def message_record(message: Summary | Event, step: int, wall_time: float) -> bytes:
-    """The record of a summary or an event, at this step and time unless the event has its own."""
-    body = message.SerializeToString()
+def message_record(message: Message, stamp: bytes) -> bytes:
+    """The record of a message, with these `stamp_fields` unless it is an event that has its own."""
+    body = message if isinstance(message, bytes) else message.SerializeToString()
     if len(body) > MAX_EVENT_BYTES:
         raise ValueError(f"its {len(body):,} bytes are past protobuf's limit of 2 GiB")
-    opening = _varint_field(_SUMMARY_KEY, len(body)) if isinstance(message, Summary) else b""
-    return record(b"".join((stamp_fields(step, wall_time), opening, body)))
+    return record(stamp + (b"" if type(message) is Event else _summary_opening(len(body))) + body)
 
 
 def file_header() -> bytes:
     """The first record of every file."""
     event = Event(file_version="brain.Event:2", source_metadata=SourceMetadata(writer="fastev"))
-    return message_record(event, 0, time.time())
+    return message_record(event, stamp_fields(0, time.time()))
 
 
 def purge_records(step: int) -> bytes:
     """Make readers forget `step` and later ones. The Python loader ignores the first START."""
     start = Event(session_log=SessionLog(status=SessionLog.START))
-    return message_record(start, step, time.time()) * 2
+    return message_record(start, stamp_fields(step, time.time())) * 2

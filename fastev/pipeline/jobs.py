@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-from fastev._proto.wire_pb2 import Event, Summary
+from fastev.format.records import Message
 from fastev.pipeline.buffers import Buffer
 from fastev.pipeline.entries import Barrier
 from fastev.pipeline.store import Asset
 from fastev.threads import cores_to_use, run_together
 
-Output: TypeAlias = Summary | Event | Asset
+Output: TypeAlias = Message | Asset
 
 _LOOK_AHEAD = 128
 _AHEAD_SECONDS = 0.1
@@ -25,7 +25,10 @@ _PAUSE_SECONDS = 0.002
 
 @dataclasses.dataclass(slots=True)
 class Job:
-    """Work for the background. What `build` returns is written at this step and time."""
+    """Work for the background. What `build` returns is written at this step and time.
+
+    In an outage, a job's messages are kept or dropped together.
+    """
 
     tag: str
     build: Callable[[], Iterable[Output]]
@@ -37,6 +40,13 @@ class Job:
     scalars: bool = False  # Dropped last in an outage.
     # A part of `build` that may run early, on any thread, and keeps its result for `build`.
     prepare: Callable[[], object] | None = None
+
+
+def output_bytes(output: Output) -> int:
+    """How much memory a finished output holds."""
+    if isinstance(output, Asset):
+        return len(output.data)
+    return len(output) if isinstance(output, bytes) else output.ByteSize()
 
 
 def prepare_together(first: Job, queue: collections.deque[Any]) -> None:

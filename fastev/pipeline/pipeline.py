@@ -22,7 +22,7 @@ import time
 from typing import Any
 
 from fastev.diagnostics import warn
-from fastev.format.records import crc32c, message_record
+from fastev.format.records import crc32c, message_record, stamp_fields
 from fastev.format.scalars import Scalar, records_by_run
 from fastev.pipeline import lifecycle
 from fastev.pipeline.buffers import Buffer, BufferPool
@@ -256,20 +256,23 @@ class Pipeline:
         return scalars
 
     def _run(self, job: Job) -> None:
+        records, assets = [], []
         try:
             if job.prepare:
                 prepare_together(job, self.queue)
-            assets = []
+            stamp = stamp_fields(job.step, job.wall_time)
             for output in job.build():
                 if isinstance(output, Asset):
                     assets.append(output)
                 else:
-                    data = message_record(output, job.step, job.wall_time)
-                    self._keep(Records(job.run, data, scalars=job.scalars))
-            if assets:
-                self._keep(Files(job.tag, assets))
+                    records.append(message_record(output, stamp))
         except Exception as error:
+            assets.clear()  # One may name another that is missing.
             warn(f"could not log {job.tag!r} at step {job.step}: {type(error).__name__}: {error}")
+        if records:
+            self._keep(Records(job.run, b"".join(records), len(records), job.scalars))
+        if assets:
+            self._keep(Files(job.tag, assets))
         if job.buffer:
             self._buffers.give(job.buffer)
         self._job_bytes -= job.nbytes + _JOB_BYTES

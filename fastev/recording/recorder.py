@@ -11,9 +11,8 @@ from fastev.arrays import Array
 from fastev.diagnostics import warn
 from fastev.format.records import MAX_EVENT_BYTES
 from fastev.format.scalars import Series, series
-from fastev.pipeline.jobs import Job, Output
+from fastev.pipeline.jobs import Job, Output, output_bytes
 from fastev.pipeline.pipeline import Pipeline
-from fastev.pipeline.store import Asset
 from fastev.recording.snapshots import take_snapshot
 
 MAX_TAGS = 1 << 14
@@ -111,8 +110,7 @@ class Recorder:
             self.pipeline.submit(job)
         else:
             built = list(build(*arrays))
-            nbytes = sum(len(o.data) if isinstance(o, Asset) else o.ByteSize() for o in built)
-            self.defer(tag, lambda: built, stamp, nbytes)
+            self.defer(tag, lambda: built, stamp, sum(map(output_bytes, built)))
 
     def write(self, tag: str, message: Summary | Event, stamp: Stamp, run: str = "") -> None:
         """Write a finished message."""
