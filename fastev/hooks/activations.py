@@ -12,7 +12,7 @@ from torch import nn
 
 from fastev.hooks.attach import Hooks, recomputing
 from fastev.hooks.compiled import Eager, any_compiled, called_through_compile
-from fastev.hooks.guard import Guard
+from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.passes import Passes
 from fastev.hooks.selection import Place, Selector, pick_modules, places
 from fastev.hooks.sheet import ACTIVATIONS, Entry, Key, Sheet
@@ -36,13 +36,13 @@ class Activations:
         self,
         model: nn.Module,
         selection: Sequence[Selector] | None,
-        guard: Guard,
+        boundary: ErrorBoundary,
         new_sheet: Callable[[], Sheet],
         stalled: Callable[[], bool],
     ) -> None:
         self.training: Sheet | None = None
         self.everything: Sheet | None = None
-        self._model, self._guard = model, guard
+        self._model, self._boundary = model, boundary
         self._new_sheet, self._stalled = new_sheet, stalled
         self._explicit = selection is not None
         self._selection = (True,) if selection is None else selection
@@ -72,7 +72,7 @@ class Activations:
         """Say why a logged step had no activations."""
         if not self._selection or self._gives_way_to_compiler(self._model.modules()):
             return
-        self._guard.warn_once(
+        self._boundary.warn_once(
             "watch saw no activations in a logged step. It takes them from passes that begin in "
             "train() mode with gradients on, and from compiled code only with activations=True"
         )
@@ -84,7 +84,7 @@ class Activations:
         if self._hooks.traced or any_compiled(modules):
             self._compiled = True
             if not self._explicit:
-                self._guard.warn_once(_COMPILED)
+                self._boundary.warn_once(_COMPILED)
                 self.close()
         return not self._selection
 
@@ -135,7 +135,7 @@ class Activations:
         if not self._passes.enter(module, args):
             return
         current = self._passes.current
-        with self._guard.logging(ACTIVATIONS):
+        with self._boundary.logging(ACTIVATIONS):
             if self._compiled is None and self._explicit:
                 self._compiled = called_through_compile() or any_compiled(self._model.modules())
                 if not self._compiled:
@@ -162,7 +162,7 @@ class Activations:
         if sheets:
             call = min(current.calls[name], MAX_CALLS - 1)
             current.calls[name] += 1
-            with self._guard.logging(f"{ACTIVATIONS}/{name}"):
+            with self._boundary.logging(f"{ACTIVATIONS}/{name}"):
                 entries = _entries(f"{name}#{call}" if call else name, module, output)
                 for sheet in sheets:
                     sheet.add(entries)

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map
 from fastev.arguments import positive_int
 from fastev.hooks.attach import Hooks, recomputing
 from fastev.hooks.compiled import Eager, compiler_loaded
-from fastev.hooks.guard import unobserved
+from fastev.hooks.error_boundary import unobserved
 from fastev.hooks.selection import Selection, checked_model, pick_modules, places, selectors
 
 

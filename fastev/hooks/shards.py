@@ -22,7 +22,7 @@ import torch.distributed as dist
 from fastev.arguments import Stamp
 from fastev.arrays import HostValues, is_dtensor
 from fastev.histogram.edges import DEFAULT, FINE_BUCKETS, fine_edges, is_narrow
-from fastev.hooks.guard import Guard
+from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.ranks import Ranks, carries
 from fastev.hooks.sheet import ACTIVATIONS, WEIGHTS, Entry, Key, Report, Sheet
 from fastev.kernels import cuda, device, torch_kernel
@@ -52,7 +52,7 @@ class _Part(NamedTuple):
 class SharedSheet(Sheet):
     """`publish` is a collective. Only rank 0 has a recorder."""
 
-    def __init__(self, guard: Guard, ranks: Ranks, recorder: Recorder | None) -> None:
+    def __init__(self, guard: ErrorBoundary, ranks: Ranks, recorder: Recorder | None) -> None:
         super().__init__(guard)
         self._ranks, self._recorder = ranks, recorder
         self._parts: dict[Key, _Part] = {}

@@ -13,7 +13,7 @@ from fastev.arguments import Stamp
 from fastev.arrays import is_dtensor
 from fastev.histogram import Histogram
 from fastev.histogram.edges import DEFAULT
-from fastev.hooks.guard import Guard
+from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.kernels import cuda
 from fastev.kernels.dispatch import stays_on_device
 from fastev.pipeline.jobs import Output
@@ -45,7 +45,7 @@ Report: TypeAlias = Callable[[dict[Key, Histogram]], Iterable[Output]]
 class Sheet(abc.ABC):
     """Values that are added under one key merge. Keys keep the order of their first use."""
 
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: ErrorBoundary) -> None:
         self.keys: dict[Key, None] = {}
         self._guard = guard
         self._held: list[Entry] = []
@@ -89,7 +89,7 @@ class Sheet(abc.ABC):
 class LocalSheet(Sheet):
     """This process's view. Histograms merge in the background, which alone touches `_found`."""
 
-    def __init__(self, guard: Guard, recorder: Recorder) -> None:
+    def __init__(self, guard: ErrorBoundary, recorder: Recorder) -> None:
         super().__init__(guard)
         self._recorder = recorder
         self._found: dict[Key, Histogram] = {}

@@ -23,7 +23,7 @@ from fastev.arguments import stamp, step_number, utf8
 from fastev.arrays import describe
 from fastev.hooks import ranks
 from fastev.hooks.activations import Activations
-from fastev.hooks.guard import Guard
+from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.health import Reporter
 from fastev.hooks.optimizers import Steps, checked_optimizers
 from fastev.hooks.parameters import Parameters
@@ -81,7 +81,7 @@ def watch(
     if modules:
         pick_modules(places(model), modules, "activations")
 
-    guard = Guard()
+    boundary = ErrorBoundary()
     group = ranks.chosen_group(model, distributed)
     rank = dist.get_rank(group) if ranks.is_running() else 0
     if writer is None and rank == 0:
@@ -89,16 +89,16 @@ def watch(
     recorder = writer._recorder if writer and not (group and rank) else None
     new_sheet: Callable[[], Sheet]
     if group:
-        new_sheet = functools.partial(SharedSheet, guard, ranks.meet(model, group), recorder)
+        new_sheet = functools.partial(SharedSheet, boundary, ranks.meet(model, group), recorder)
     elif recorder:
-        new_sheet = functools.partial(LocalSheet, guard, recorder)
+        new_sheet = functools.partial(LocalSheet, boundary, recorder)
     else:  # There is nowhere to write and nobody to send to.
-        new_sheet = functools.partial(BlankSheet, guard)
+        new_sheet = functools.partial(BlankSheet, boundary)
         schedule, modules = Schedule(None, None), ()
-    outputs = Activations(model, modules, guard, new_sheet, schedule.stalled)
+    outputs = Activations(model, modules, boundary, new_sheet, schedule.stalled)
     reporter = Reporter(recorder, bool(shown)) if recorder else None
     output = _Output(writer, reporter, prefix and prefix + "/", group is not None)
-    return Watcher(optimizers, schedule, parameters, outputs, new_sheet, output, guard)
+    return Watcher(optimizers, schedule, parameters, outputs, new_sheet, output, boundary)
 
 
 @dataclasses.dataclass
@@ -131,11 +131,11 @@ class Watcher:
         activations: Activations,
         new_sheet: Callable[[], Sheet],
         output: _Output,
-        guard: Guard,
+        boundary: ErrorBoundary,
     ) -> None:
         self._optimizers, self._schedule = optimizers, schedule
         self._parameters, self._activations = parameters, activations
-        self._new_sheet, self._output, self._guard = new_sheet, output, guard
+        self._new_sheet, self._output, self._boundary = new_sheet, output, boundary
         self._stepped: set[Optimizer | None] = set()
         self._current: _Period | None = None
         self._block: _Period | None = None
@@ -179,7 +179,7 @@ class Watcher:
             failed = False
         finally:
             self._block = None
-            with self._guard.logging(f"step {block.step}"):
+            with self._boundary.logging(f"step {block.step}"):
                 self._activations.collect(self._activations.training, None)
                 if not block.latest:
                     self._take(block, None)
@@ -204,19 +204,19 @@ class Watcher:
             self._begin_step()
         self._stepped.add(optimizer)
         if current := self._current:
-            with self._guard.logging(f"step {current.step}"):
+            with self._boundary.logging(f"step {current.step}"):
                 if passes := self._activations.training:
                     current.awaits_activations = True
                     current.sheet.absorb(passes)
                     self._activations.training = None  # A closure may be evaluated again.
                 self._take(current, optimizer)
         if block := self._block:
-            with self._guard.logging(f"step {block.step}"):
+            with self._boundary.logging(f"step {block.step}"):
                 self._take(block, optimizer)
 
     def _done(self, optimizer: Optimizer | None) -> None:
         if optimizer is not None and (self._current or self._block):
-            with self._guard.logging("updates"):
+            with self._boundary.logging("updates"):
                 periods = [period for period in (self._current, self._block) if period]
                 sheets = [p.latest[optimizer] for p in periods if optimizer in p.latest]
                 self._parameters.take_updates(sheets, optimizer)
@@ -224,7 +224,7 @@ class Watcher:
         if len(self._stepped) >= len(self._optimizers):
             self._end_step()
         if was_logged or self._activations.training or self._schedule.foresees():
-            with self._guard.logging("activations"):
+            with self._boundary.logging("activations"):
                 self._prepare()
 
     def _prepare(self) -> None:
@@ -237,7 +237,7 @@ class Watcher:
         try:
             step = self._schedule.advance()
         except Exception as error:  # From the user's callable.
-            self._guard.failed("a step whose number is unknown", error)
+            self._boundary.failed("a step whose number is unknown", error)
             return
         if step is not None:
             self._current = _Period(step, "", self._new_sheet())
@@ -260,13 +260,13 @@ class Watcher:
         output = self._output
         if self._closed and output.collective:
             return
-        with self._guard.logging(f"step {period.step}"):
+        with self._boundary.logging(f"step {period.step}"):
             for sheet in period.latest.values():
                 period.sheet.absorb(sheet)
             if None not in period.latest:
                 self._parameters.take_rest(period.sheet)
         # Whatever has failed on this rank, the others expect it here.
-        with self._guard.logging(f"step {period.step}"):
+        with self._boundary.logging(f"step {period.step}"):
             report = None
             if output.reporter:
                 prefix = period.folder + output.prefix

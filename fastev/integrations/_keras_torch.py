@@ -16,7 +16,7 @@ import keras
 from fastev.arguments import stamp
 from fastev.arrays import is_tensor
 from fastev.hooks.attach import Hooks, recomputing
-from fastev.hooks.guard import Guard
+from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.health import Reporter
 from fastev.hooks.sheet import ACTIVATIONS, GRADS, Key, LocalSheet
 from fastev.integrations._keras_weights import named_layers, named_weights
@@ -29,14 +29,14 @@ class Probe:
     def __init__(self, model: Any, writer: SummaryWriter, grads: bool, activations: bool) -> None:
         self._model, self._recorder = model, writer._recorder
         self._grads, self._activations = grads, activations
-        self._guard = Guard()
+        self._boundary = ErrorBoundary()
         self._reporter = Reporter(writer._recorder, False)
         self._sheet: LocalSheet | None = None
         self._waiting: list[Any] = []  # The optimizers that have not updated in this epoch.
         self._first_batch = False
 
     def begin_epoch(self) -> None:
-        self._sheet = LocalSheet(self._guard, self._recorder)
+        self._sheet = LocalSheet(self._boundary, self._recorder)
         self._waiting = _optimizers(self._model) if self._grads else []
         self._first_batch = self._activations
 
@@ -45,8 +45,8 @@ class Probe:
         if sheet is None:
             return
         if self._grads and not any(key.kind == GRADS for key in sheet.keys):
-            self._guard.warn_once("write_grads saw no update by a Keras optimizer in an epoch")
-        with self._guard.logging(f"epoch {epoch}"):
+            self._boundary.warn_once("write_grads saw no update by a Keras optimizer in an epoch")
+        with self._boundary.logging(f"epoch {epoch}"):
             sheet.publish(functools.partial(self._reporter.report, "", epoch), stamp(epoch))
 
     def before_batch(self) -> None:
@@ -71,7 +71,7 @@ class Probe:
     def _hook_layers(self, sheet: LocalSheet, undo: contextlib.ExitStack) -> None:
         def took(path: str, layer: Any, args: Any, output: Any) -> None:
             if not recomputing():
-                with self._guard.logging(f"{ACTIVATIONS}/{path}"):
+                with self._boundary.logging(f"{ACTIVATIONS}/{path}"):
                     floats = (x for x in keras.tree.flatten(output) if _is_float(x))
                     if (first := next(floats, None)) is not None:
                         sheet.add([(Key(ACTIVATIONS, path), first)])
@@ -93,7 +93,7 @@ class Probe:
         def observed(grads: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
             if optimizer in self._waiting:
                 self._waiting.remove(optimizer)
-                with self._guard.logging(GRADS):
+                with self._boundary.logging(GRADS):
                     names = {id(w): name for name, w in named_weights(self._model).items()}
                     pairs = zip(map(id, weights), grads, strict=True)
                     sheet.add([(Key(GRADS, names[w]), grad) for w, grad in pairs if w in names])

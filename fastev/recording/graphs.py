@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from fastev.arguments import stamp
 from fastev.arrays import describe
-from fastev.recording.observer import observe
+from fastev.recording.graph_tracer import trace_graph
 from fastev.recording.recorder import Recorder
 from fastev.summaries.graphs import graph_event
 
@@ -31,7 +31,7 @@ def log_graph(recorder: Recorder, model: Any, given: Any, verbose: bool) -> None
                 args, kwargs, _ = _arguments(model, _copied(given, model))
                 model(*args, **kwargs)  # Making weights is no part of the graph.
             args, kwargs, named = _arguments(model, _copied(given, model))
-            nodes = observe(model, named, lambda: model(*args, **kwargs))
+            nodes = trace_graph(model, named, lambda: model(*args, **kwargs))
     except Exception as error:  # The model's own, so its traceback is kept.
         raise ValueError(
             f"cannot log 'graph': {type(model).__name__} failed on {_outline(given)} "

@@ -13,8 +13,8 @@ from fastev.diagnostics import warn
 _MOST_WARNINGS = 100
 
 
-class Guard:
-    """Says each thing once."""
+class ErrorBoundary:
+    """Turns the errors of logging into warnings, and gives each warning once."""
 
     def __init__(self) -> None:
         self._said: set[str] = set()

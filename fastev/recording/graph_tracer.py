@@ -29,7 +29,7 @@ _IN_PLACE = {"__setitem__"} | {
 }
 
 
-def observe(
+def trace_graph(
     model: torch.nn.Module,
     inputs: Mapping[str, Any],
     forward: Callable[[], Any],
