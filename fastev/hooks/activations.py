@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from fastev import nested
 from fastev.hooks.attach import Hooks, recomputing
 from fastev.hooks.compiled import Eager, any_compiled, called_through_compile
 from fastev.hooks.error_boundary import ErrorBoundary
@@ -20,7 +20,6 @@ from fastev.hooks.sheet import ACTIVATIONS, Entry, Key, Sheet
 MAX_CALLS = 16
 """How many calls of one module in a pass get a tag each. Later ones merge into the last."""
 
-_MAX_DEPTH = 8
 _FUSABLE = nn.TransformerEncoderLayer
 _CURVES = {nn.ReLU: "relu", nn.ReLU6: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
 _COMPILED = (
@@ -170,28 +169,14 @@ class Activations:
 
 def _entries(name: str, module: nn.Module, output: Any) -> list[Entry]:
     curve = next((curve for kind, curve in _CURVES.items() if isinstance(module, kind)), "")
-    found = list(_tensors(output, "", _MAX_DEPTH))
+    if isinstance(output, torch.Tensor):  # The usual case, without the cost of a search.
+        return [(Key(ACTIVATIONS, name, curve), output)] if _has_reals(output) else []
+    found = [(path, tensor) for path, tensor in nested.tensors(output) if _has_reals(tensor)]
     return [
-        (Key(ACTIVATIONS, name + path if len(found) > 1 else name, curve), tensor)
+        (Key(ACTIVATIONS, "/".join(map(str, (name, *path))) if found[1:] else name, curve), tensor)
         for path, tensor in found
     ]
 
 
-def _tensors(value: Any, path: str, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
-    """The floating-point tensors in an output, each with the keys and indices that lead to it."""
-    if isinstance(value, torch.Tensor):
-        if value.is_floating_point() and not value.is_meta:
-            yield path, value
-        return
-    parts: Mapping[Any, Any]
-    if isinstance(value, Mapping):
-        parts = value
-    elif isinstance(value, tuple | list):
-        parts = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    elif dataclasses.is_dataclass(value):
-        parts = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-    else:
-        return
-    if depth:
-        for key, part in parts.items():
-            yield from _tensors(part, f"{path}/{key}", depth - 1)
+def _has_reals(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and not tensor.is_meta

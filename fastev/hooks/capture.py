@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copy
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 
+from fastev import nested
 from fastev.arguments import positive_int
 from fastev.hooks.attach import Hooks, recomputing
 from fastev.hooks.compiled import Eager, compiler_loaded
@@ -107,20 +106,11 @@ def _leave(captured: Captured, module: nn.Module, args: Any, output: Any) -> Non
 
 def _copied(value: Any) -> Any:
     with unobserved():
-        return tree_map(_copied_leaf, value)
+        return nested.mapped(value, _copied_leaf)
 
 
 def _copied_leaf(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        twin = copy.copy(value)
-        for field in dataclasses.fields(value):
-            if hasattr(value, field.name):
-                object.__setattr__(twin, field.name, _copied(getattr(value, field.name)))
-        return twin
-    if isinstance(value, dict):  # A subclass, which torch does not look into.
-        mapping = copy.copy(value)
-        mapping.update({key: _copied(part) for key, part in value.items()})
-        return mapping
-    return value
+    # A library may have taught torch to open its class.
+    return tree_map(lambda part: part if part is value else _copied(part), value)

@@ -8,10 +8,8 @@ and C++ extensions make no Python calls, so there a dispatch mode sees the kerne
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import reprlib
 import threading
-import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,9 +19,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fastev import nested
 from fastev.summaries.graphs import Names, Node
 
-_DEEPEST = 8
 _IN_PLACE = {"__setitem__"} | {
     f"__i{op}__" for op in ("add", "sub", "mul", "div", "truediv", "floordiv", "and", "or", "xor")
 }
@@ -37,7 +35,7 @@ def trace_graph(
     """The nodes of `forward()`, which calls `model` on these named inputs."""
     graph = _Graph(model)
     for name, value in inputs.items():
-        for path, tensor in _tensors(value, name):
+        for path, tensor in _named_tensors(value, name):
             graph.add("input", path, "Input", [], [tensor])
     with contextlib.ExitStack() as stack:
         stack.enter_context(modules.register_module_forward_pre_hook(graph.enter))
@@ -45,7 +43,7 @@ def trace_graph(
         stack.enter_context(_Kernels(graph))
         stack.enter_context(_Calls(graph))
         result = forward()
-    for path, tensor in _tensors(result, ""):
+    for path, tensor in _named_tensors(result):
         graph.add("output", path or "output", "Output", [graph.source(tensor)], [tensor])
     return graph.nodes
 
@@ -177,29 +175,6 @@ def _operands(value: Any) -> list[torch.Tensor]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
-def _tensors(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors in a model's input or output, each with the keys that lead to it."""
-    seen: dict[int, object] = {}
-
-    def search(value: Any, path: str, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
-        if isinstance(value, torch.Tensor):
-            yield path, value
-        elif depth < _DEEPEST and id(value) not in seen:
-            seen[id(value)] = value
-            for key, part in _parts(value):
-                yield from search(part, f"{path}.{key}" if path else str(key), depth + 1)
-
-    return search(value, path, 0)
-
-
-def _parts(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if isinstance(value, list | tuple):
-        return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    if dataclasses.is_dataclass(value):
-        return [
-            (field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)
-        ]
-    is_code = isinstance(value, torch.nn.Module | types.ModuleType | type)
-    return [] if is_code else list(getattr(value, "__dict__", {}).items())
+def _named_tensors(value: Any, *name: str) -> Iterator[tuple[str, torch.Tensor]]:
+    for path, tensor in nested.tensors(value, in_objects=True):
+        yield ".".join(map(str, (*name, *path))), tensor

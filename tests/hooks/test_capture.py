@@ -1,3 +1,4 @@
+import collections
 import copy
 
 import pytest
@@ -47,6 +48,21 @@ def test_keywords_and_structured_outputs():
     assert torch.equal(seen["head"].output.rest["pair"].mean, batch() + 1)
     with pytest.raises(LookupError, match="'idle' was not called"):
         _ = seen["idle"].output
+
+
+def test_containers_that_torch_knows_and_one_that_holds_itself():
+    model, x = nn.Identity(), batch()
+    circle, top = [x], x.max(0)
+    circle.append(circle)
+    with fastev.capture(model, "output") as seen:
+        model(collections.OrderedDict(queue=collections.deque([x]), top=top, c=circle))
+    x.zero_()
+    top.values.zero_()
+    output = seen["output"].output
+    assert type(output) is collections.OrderedDict
+    assert torch.equal(output["queue"].pop(), batch())
+    assert torch.equal(output["top"].values, batch().amax(0))
+    assert torch.equal(output["c"][0], batch())
 
 
 def test_a_wrong_name_is_refused():
