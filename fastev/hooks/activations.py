@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from fastev import nested
 from fastev.hooks.attach import Hooks, recomputing
 from fastev.hooks.compiled import Eager, any_compiled, called_through_compile
-from fastev.hooks.guard import Guard
+from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.passes import Passes
 from fastev.hooks.selection import Place, Selector, pick_modules, places
 from fastev.hooks.sheet import ACTIVATIONS, Entry, Key, Sheet
@@ -20,7 +20,6 @@ from fastev.hooks.sheet import ACTIVATIONS, Entry, Key, Sheet
 MAX_CALLS = 16
 """How many calls of one module in a pass get a tag each. Later ones merge into the last."""
 
-_MAX_DEPTH = 8
 _FUSABLE = nn.TransformerEncoderLayer
 _CURVES = {nn.ReLU: "relu", nn.ReLU6: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
 _COMPILED = (
@@ -36,13 +35,13 @@ class Activations:
         self,
         model: nn.Module,
         selection: Sequence[Selector] | None,
-        guard: Guard,
+        boundary: ErrorBoundary,
         new_sheet: Callable[[], Sheet],
         stalled: Callable[[], bool],
     ) -> None:
         self.training: Sheet | None = None
         self.everything: Sheet | None = None
-        self._model, self._guard = model, guard
+        self._model, self._boundary = model, boundary
         self._new_sheet, self._stalled = new_sheet, stalled
         self._explicit = selection is not None
         self._selection = (True,) if selection is None else selection
@@ -72,7 +71,7 @@ class Activations:
         """Say why a logged step had no activations."""
         if not self._selection or self._gives_way_to_compiler(self._model.modules()):
             return
-        self._guard.warn_once(
+        self._boundary.warn_once(
             "watch saw no activations in a logged step. It takes them from passes that begin in "
             "train() mode with gradients on, and from compiled code only with activations=True"
         )
@@ -84,7 +83,7 @@ class Activations:
         if self._hooks.traced or any_compiled(modules):
             self._compiled = True
             if not self._explicit:
-                self._guard.warn_once(_COMPILED)
+                self._boundary.warn_once(_COMPILED)
                 self.close()
         return not self._selection
 
@@ -135,7 +134,7 @@ class Activations:
         if not self._passes.enter(module, args):
             return
         current = self._passes.current
-        with self._guard.logging(ACTIVATIONS):
+        with self._boundary.logging(ACTIVATIONS):
             if self._compiled is None and self._explicit:
                 self._compiled = called_through_compile() or any_compiled(self._model.modules())
                 if not self._compiled:
@@ -162,7 +161,7 @@ class Activations:
         if sheets:
             call = min(current.calls[name], MAX_CALLS - 1)
             current.calls[name] += 1
-            with self._guard.logging(f"{ACTIVATIONS}/{name}"):
+            with self._boundary.logging(f"{ACTIVATIONS}/{name}"):
                 entries = _entries(f"{name}#{call}" if call else name, module, output)
                 for sheet in sheets:
                     sheet.add(entries)
@@ -170,28 +169,14 @@ class Activations:
 
 def _entries(name: str, module: nn.Module, output: Any) -> list[Entry]:
     curve = next((curve for kind, curve in _CURVES.items() if isinstance(module, kind)), "")
-    found = list(_tensors(output, "", _MAX_DEPTH))
+    if isinstance(output, torch.Tensor):  # The usual case, without the cost of a search.
+        return [(Key(ACTIVATIONS, name, curve), output)] if _has_reals(output) else []
+    found = [(path, tensor) for path, tensor in nested.tensors(output) if _has_reals(tensor)]
     return [
-        (Key(ACTIVATIONS, name + path if len(found) > 1 else name, curve), tensor)
+        (Key(ACTIVATIONS, "/".join(map(str, (name, *path))) if found[1:] else name, curve), tensor)
         for path, tensor in found
     ]
 
 
-def _tensors(value: Any, path: str, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
-    """The floating-point tensors in an output, each with the keys and indices that lead to it."""
-    if isinstance(value, torch.Tensor):
-        if value.is_floating_point() and not value.is_meta:
-            yield path, value
-        return
-    parts: Mapping[Any, Any]
-    if isinstance(value, Mapping):
-        parts = value
-    elif isinstance(value, tuple | list):
-        parts = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    elif dataclasses.is_dataclass(value):
-        parts = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-    else:
-        return
-    if depth:
-        for key, part in parts.items():
-            yield from _tensors(part, f"{path}/{key}", depth - 1)
+def _has_reals(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and not tensor.is_meta
