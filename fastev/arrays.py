@@ -77,10 +77,28 @@ def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
     return stored, tensor.numel() - stored.numel()
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether these are ordinary floats, for which `stored_values` has nothing to do."""
+    torch = sys.modules["torch"]
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.dtype.is_floating_point
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_meta or tensor.is_neg())
+    )
+
+
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """A view with its axes sorted by stride. It is contiguous if the memory has no gaps."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
 def host_values(values: object) -> HostValues:
     """`values` as a bag of real numbers, sharing its memory wherever that is on the host."""
     if is_tensor(values):
-        if _is_plain_float32(values):
+        if values.is_cpu and is_plain(values) and values.itemsize > 2:
             return HostValues(values.numpy(force=True))
         tensor, zeros = stored_values(values)
         return _tensor_values(tensor.cpu(), zeros)
@@ -166,18 +184,6 @@ def _saturating_float(value: Any) -> float:
 def _is_extension(dtype: np.dtype[Any]) -> bool:
     """Whether this is one of the narrow real types that JAX and Keras add to numpy."""
     return dtype.type.__module__ == "ml_dtypes" and "complex" not in dtype.name
-
-
-def _is_plain_float32(tensor: torch.Tensor) -> bool:
-    """The usual case, for which a small tensor's other checks would cost more than its copy."""
-    torch = sys.modules["torch"]
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.dtype is torch.float32
-        and tensor.layout is torch.strided
-        and tensor.is_cpu
-        and not tensor.is_nested
-    )
 
 
 def _needs_table(dtype: torch.dtype) -> bool:

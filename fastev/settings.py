@@ -2,7 +2,7 @@
 
 import os
 
-_KERNELS = ("numpy", "numba", "torch")
+_KERNELS = ("numpy", "numba", "torch", "triton")
 _DEFAULT_THREADS = 4
 
 
@@ -12,6 +12,11 @@ def forced_kernel() -> str | None:
     if name and name not in _KERNELS:
         raise ValueError(f"FASTEV_KERNEL must be one of {', '.join(_KERNELS)}, got {name!r}")
     return name or None
+
+
+def triton_interprets() -> bool:
+    """Whether Triton has been told to run kernels on the CPU, in Python."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def thread_limit() -> int:

@@ -1,8 +1,20 @@
+import os
 import warnings
 
 import pytest
 
 from fastev.kernels import cpu
+
+# For the fused kernel on CPU tensors. Triton reads it when it is imported, which torch may do.
+os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(autouse=True)
@@ -18,3 +30,11 @@ def no_unasked_jit(monkeypatch):
     """Which kernel a test gets must not depend on how much the tests before it have counted."""
     monkeypatch.setattr(cpu, "_compiled", None)
     monkeypatch.setattr(cpu, "_may_load", False)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def where(request):
+    """Runs a test on the CPU and, if there is one, on a GPU."""
+    import torch
+
+    return torch.device(request.param)

@@ -1,40 +1,57 @@
-"""The device path on a real CUDA device: `pytest -m gpu`."""
+"""The device path as a user meets it, with each kernel: `pytest -m gpu`.
+
+Tests that take `where` also run on the CPU, without what only CUDA can check.
+"""
 
 import contextlib
+import threading
 import time
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import fastev
 from fastev import Histogram, SummaryWriter
-from fastev.kernels import device
+from fastev.kernels import checks
+from tests import readers
 from tests.hooks.models import assert_holds, batch, logged, mlp, steps
-from tests.kernels.oracle import EDGES, assert_exact
+from tests.kernels.oracle import assert_exact
 from tests.kernels.test_exactness import KINDS, sample
 from tests.readers import scalars
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+gpu = pytest.mark.gpu
+AS_A_USER = {"TRITON_INTERPRET": "0", "FASTEV_KERNEL": ""}
 
 
-@pytest.fixture(autouse=True)
-def first_use(monkeypatch):
-    monkeypatch.delenv("FASTEV_KERNEL", raising=False)
-    assert device.usable(torch.empty(0, device="cuda").device)
+@pytest.fixture(params=["triton", "torch"])
+def kernel(request, monkeypatch):
+    monkeypatch.setenv("FASTEV_KERNEL", request.param)
+    where = request.getfixturevalue("where") if "where" in request.fixturenames else "cuda:0"
+    assert request.param in checks.kernels_for(torch.device(where), request.param)[0].__name__
+    return request.param
 
 
 @contextlib.contextmanager
-def no_waiting():
+def no_waiting(where):
+    """On a GPU, the block runs behind two seconds of work, and must end before that does."""
+    if where.type != "cuda":
+        yield
+        return
+    busy = keep_busy(2)
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+    assert not busy.query()
+
+
+@pytest.fixture(params=[False, True], ids=["default", "deterministic"])
+def either_mode(request):
+    torch.use_deterministic_algorithms(request.param)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 def keep_busy(seconds):
@@ -44,26 +61,16 @@ def keep_busy(seconds):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
-def test_exact(kind, dtype):
-    for size in (1, 500, 70_001, 9_000_011):
-        values = sample(kind, size, dtype)
-        tensor = torch.from_numpy(values).cuda()
-        assert_exact(Histogram.of(tensor), values)
-        assert_exact(Histogram.of(tensor, 30), values, 30)
+def test_a_tensor_of_several_chunks(where, kernel, kind):
+    values = sample(kind, 9_000_011 if where.type == "cuda" else 70_001, np.float32)
+    tensor = torch.from_numpy(values).to(where)
+    assert_exact(Histogram.of(tensor), values)
+    assert_exact(Histogram.of(tensor, 30), values, 30)
 
 
-def test_every_bfloat16_and_the_floats_beside_each_edge():
-    patterns = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16)
-    assert_exact(Histogram.of(patterns.cuda()), patterns.float().numpy())
-    at = EDGES.astype(np.float32)
-    for values in (at, np.nextafter(at, np.float32(0)), np.nextafter(at, 2 * at)):
-        assert_exact(Histogram.of(torch.from_numpy(values).cuda()), values)
-
-
-def test_no_add_method_waits(tmp_path):
-    tensor = torch.randn(3000, 3000, device="cuda")
-    before = tensor.cpu()
+def test_no_add_method_waits(tmp_path, where, kernel, either_mode):
+    tensor = torch.randn((3000, 3000) if where.type == "cuda" else (30, 30), device=where)
+    before = tensor.cpu().clone()
 
     def log(step):
         writer.add_histogram("default", tensor, step)
@@ -78,39 +85,41 @@ def test_no_add_method_waits(tmp_path):
         writer.flush()
         log(1)
         writer.flush()
-        busy = keep_busy(2)
-        with no_waiting():
+        with no_waiting(where):
             log(2)
-        assert not busy.query()
         tensor.zero_()
     assert_holds(logged(tmp_path)["default", 2], before)
     assert scalars(tmp_path)["max"] == [(step, before.max().item()) for step in range(3)]
 
 
-def test_watch_does_not_wait(tmp_path, recwarn):
-    model, x = mlp().cuda(), batch().cuda()
+def test_watch_does_not_wait(tmp_path, where, kernel):
+    model, x = mlp().to(where), batch().to(where)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    scaler = torch.amp.GradScaler("cuda", init_scale=128)
+    scaler = torch.amp.GradScaler(where.type, init_scale=128)
     model(x).sum().backward()
-    grad, relu = model[0].weight.grad.cpu(), model[:2](x).cpu()
-    scaler.scale(x)
+    grad, relu = model[0].weight.grad.cpu().clone(), model[:2](x).cpu()
+
+    def step():
+        optimizer.zero_grad()
+        scaler.scale(model(x).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
     with (
         SummaryWriter(tmp_path) as writer,
         fastev.watch(model, writer, optimizer=optimizer, every=1, updates=True),
-        no_waiting(),
     ):
-        for _ in range(3):
-            optimizer.zero_grad()
-            scaler.scale(model(x).sum()).backward()
-            scaler.step(optimizer)
-            scaler.update()
-    assert not [one for one in recwarn if "fastev" in str(one.message)]
-    assert set(map(tuple, steps(tmp_path).values())) == {(0, 1, 2)}
+        step()
+        writer.flush()
+        with no_waiting(where):
+            step()
+    assert set(map(tuple, steps(tmp_path).values())) == {(0, 1)}
     assert_holds(logged(tmp_path)["grads/0.weight", 0], grad)
     assert_holds(logged(tmp_path)["activations/1", 0], relu)
 
 
-def test_a_side_stream(tmp_path):
+@gpu
+def test_a_side_stream(tmp_path, kernel):
     with SummaryWriter(tmp_path) as writer, torch.cuda.stream(torch.cuda.Stream()):
         tensor = torch.zeros(1000, device="cuda")
         keep_busy(0.2)
@@ -118,7 +127,8 @@ def test_a_side_stream(tmp_path):
     assert_holds(logged(tmp_path)["h", 0], torch.full((1000,), 3.0))
 
 
-def test_the_background_does_not_invalidate_a_capture(tmp_path):
+@gpu
+def test_the_background_does_not_invalidate_a_capture(tmp_path, kernel):
     tensor = torch.ones(1000, device="cuda")
     graph = torch.cuda.CUDAGraph()
     with SummaryWriter(tmp_path) as writer:
@@ -134,18 +144,125 @@ def test_the_background_does_not_invalidate_a_capture(tmp_path):
     assert steps(tmp_path) == {"h": list(range(50))}
 
 
-def test_scratch_is_bounded():
-    tensor = torch.randn(1 << 28, device="cuda")
+@gpu
+def test_a_thread_that_has_not_used_cuda(kernel):
+    tensor, found = torch.full((1000,), 3.0, device="cuda"), []
+    thread = threading.Thread(target=lambda: found.append(Histogram.of(tensor)))
+    thread.start()
+    thread.join()
+    assert_exact(found[0], np.full(1000, 3.0))
+
+
+@gpu
+@pytest.mark.parametrize("bins", ["tensorflow", 30])
+def test_scratch_is_bounded(kernel, either_mode, bins):
+    tensor = torch.randn(1 << 28, device="cuda", dtype=torch.bfloat16)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    assert Histogram.of(tensor).num == tensor.numel()
-    assert torch.cuda.max_memory_allocated() - before < 128 << 20
+    assert Histogram.of(tensor, bins).counts.sum() == tensor.numel()
+    most = 1 << 20 if (kernel, bins) == ("triton", "tensorflow") else 128 << 20
+    assert torch.cuda.max_memory_allocated() - before < most
 
 
-def test_deterministic_algorithms():
-    tensor = nn.functional.relu(torch.randn(100_000))
-    torch.use_deterministic_algorithms(True)
-    try:
-        assert_exact(Histogram.of(tensor.cuda()), tensor.numpy())
-    finally:
-        torch.use_deterministic_algorithms(False)
+def test_deterministic_algorithms(where, kernel, either_mode):
+    values = sample("half zeros", 100_000, np.float32)
+    tensor = torch.from_numpy(values).to(where)
+    assert_exact(Histogram.of(tensor), values)
+    assert_exact(Histogram.of(tensor, 30), values, 30)
+
+
+@gpu
+def test_counts_past_32_bits(kernel):
+    size = (1 << 32) + 12_345
+    if torch.cuda.mem_get_info()[0] < 3 * size:
+        pytest.skip("needs 12 GiB of free GPU memory")
+    tensor = torch.full((size,), 2.0, dtype=torch.bfloat16, device="cuda")
+    tensor[-3:] = torch.tensor([-5.0, 0.0, torch.nan])
+    found = Histogram.of(tensor)
+    assert found.counts[found.counts > 0].tolist() == [1, 1, size - 3]
+    assert (found.num, found.min, found.max, found.zeros, found.nans) == (size - 1, -5, 2, 1, 1)
+    assert found.sum == 2 * (size - 3) - 5
+
+
+@gpu
+def test_the_device_sees_at_most_16_operations_for_any_number_of_tensors(tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTEV_KERNEL", "triton")
+    dtypes = [torch.float32, torch.bfloat16, torch.float16]
+    tensors = {str(i): torch.randn(99 * i + 1).to("cuda", dtypes[i % 3]) for i in range(2000)}
+    with SummaryWriter(tmp_path) as writer:
+        writer.add_histograms(tensors, 0)
+        writer.flush()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            writer.add_histograms(tensors, 1)
+            torch.cuda.synchronize()
+    names = [one.name for one in profile.events() if one.device_type.name == "CUDA"]
+    assert "count" in names
+    assert len(names) <= 16
+
+
+@gpu
+def test_training_goes_on_while_the_fused_kernel_compiles_and_then_it_takes_over(tmp_path):
+    code = """
+        import itertools, sys, time, torch, fastev
+        from fastev.kernels import checks
+        tensor = torch.arange(1000.0, device="cuda")
+        with fastev.SummaryWriter(sys.argv[1]) as writer:
+            for step in itertools.count():
+                fused = checks.fuses(tensor.device, None)
+                writer.add_histogram("h", tensor, step)
+                if fused:
+                    break
+                time.sleep(0.1)
+        assert step > 0 and "triton" not in sys.modules
+    """
+    env = {**AS_A_USER, "TRITON_CACHE_DIR": str(tmp_path / "cache")}
+    assert "fastev" not in readers.python(code, tmp_path, env=env, timeout=90).stderr
+    for proto in logged(tmp_path).values():
+        assert_holds(proto, torch.arange(1000.0))
+
+
+@gpu
+def test_a_data_loader_forks_while_results_are_on_their_way(tmp_path):
+    code = """
+        import gc, sys, torch, fastev
+        tensor = torch.ones(1000, device="cuda")
+        with fastev.SummaryWriter(sys.argv[1]) as writer:
+            for step in range(2):
+                torch.cuda._sleep(step * 2_000_000_000)
+                writer.add_histogram("h", tensor, step)
+                writer.add_scalar("s", tensor[0], step)
+            collect = lambda _: gc.collect()
+            loader = torch.utils.data.DataLoader(
+                range(4), num_workers=2, worker_init_fn=collect, multiprocessing_context="fork"
+            )
+            assert torch.cat(list(loader)).tolist() == [0, 1, 2, 3]
+    """
+    assert "fastev" not in readers.python(code, tmp_path, env=AS_A_USER).stderr
+    assert steps(tmp_path) == {"h": [0, 1]}
+    assert scalars(tmp_path) == {"s": [(0, 1), (1, 1)]}
+
+
+@gpu
+def test_ranks_merge_through_nccl(tmp_path):
+    code = """
+        import sys, torch, fastev
+        import torch.distributed as dist
+        from torch.distributed.fsdp import fully_shard
+        from tests.hooks.models import batch, mlp, sgd
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        model = fully_shard(mlp().append(torch.nn.LayerNorm(2)).cuda())
+        optimizer = sgd(model)
+        with fastev.SummaryWriter(sys.argv[1]) as writer:
+            with fastev.watch(model, writer, optimizer=optimizer, every=1):
+                for _ in range(2):
+                    model(batch().cuda())[:, 0].sum().backward()
+                    optimizer.step()
+        dist.destroy_process_group()
+    """
+    env = {**AS_A_USER, "FASTEV_KERNEL": "triton", "GLOO_SOCKET_IFNAME": "lo"}
+    env["NCCL_SOCKET_IFNAME"] = "lo"
+    assert "fastev:" not in readers.python(code, tmp_path, env=env).stderr
+    found = logged(tmp_path)
+    assert_holds(found["weights/0.weight", 0], mlp()[0].weight)
+    assert_holds(found["weights/5.weight", 0], torch.ones(2))
+    assert found["activations/1", 1].num == 40

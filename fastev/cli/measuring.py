@@ -53,7 +53,9 @@ def contenders(jit: bool, device: str = "cpu") -> list[Contender]:
         found.append(
             Contender("tensorboardX", importlib.import_module("tensorboardX").SummaryWriter)
         )
-    kernel = forced_kernel() or ("numpy" if device == "cpu" else "torch")
+    kernel = forced_kernel() or (
+        "numpy" if device == "cpu" else "triton" if device.startswith("cuda") else "torch"
+    )
     found.append(Contender("fastev", fastev.SummaryWriter, kernel))
     if jit and device == "cpu" and not forced_kernel() and importlib.util.find_spec("numba"):
         found.append(Contender("fastev jit", fastev.SummaryWriter, "numba"))

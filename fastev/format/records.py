@@ -51,7 +51,7 @@ def record(payload: bytes) -> bytes:
     return b"".join((length_field(len(payload)), payload, _u32(masked(crc32c()(payload)))))
 
 
-def _varint_field(key: int, number: int) -> bytes:
+def varint_field(key: int, number: int) -> bytes:
     number &= 0xFFFFFFFFFFFFFFFF
     field = [key]
     while number > 0x7F:
@@ -63,11 +63,11 @@ def _varint_field(key: int, number: int) -> bytes:
 
 @functools.lru_cache(maxsize=_LENGTHS_KEPT)
 def _summary_opening(length: int) -> bytes:
-    return _varint_field(_SUMMARY_KEY, length)
+    return varint_field(_SUMMARY_KEY, length)
 
 
 def stamp_fields(step: int, wall_time: float) -> bytes:
-    return _time_field(TIME_KEY, wall_time) + (_varint_field(STEP_KEY, step) if step else b"")
+    return _time_field(TIME_KEY, wall_time) + (varint_field(STEP_KEY, step) if step else b"")
 
 
 def message_record(message: Message, stamp: bytes) -> bytes:

@@ -12,6 +12,7 @@ from fastev.arrays import Array, describe, to_reals
 
 MAX_BUCKETS = 1_000_000
 FINE_BUCKETS = 129
+NARROW_RATIO, NARROW_RANGE = 8, (1e-30, 1e30)
 RULES = ("auto", "doane", "fd", "rice", "scott", "sqrt", "stone", "sturges")
 
 
@@ -102,7 +103,7 @@ def even_edges(low: float, high: float, buckets: int) -> Edges:
 def is_narrow(low: float, high: float) -> bool:
     """Whether this range is within 23 default buckets, too few to show a shape."""
     near, far = (low, high) if low > 0 else (-high, -low)
-    return 1e-30 < near <= far <= min(8 * near, 1e30)
+    return NARROW_RANGE[0] < near <= far <= min(NARROW_RATIO * near, NARROW_RANGE[1])
 
 
 def fine_edges(low: float, high: float) -> Edges:

@@ -21,22 +21,22 @@ import numpy as np
 from fastev.arrays import Array
 from fastev.histogram.edges import DEFAULT
 
-_ZERO, _INF, _NAN = len(DEFAULT), len(DEFAULT) + 1, len(DEFAULT) + 2
-MEANINGS = _NAN + 1
-_ZERO_BUCKET = len(DEFAULT) // 2
+ZERO, INF, NAN = len(DEFAULT), len(DEFAULT) + 1, len(DEFAULT) + 2
+MEANINGS = NAN + 1
+ZERO_BUCKET = len(DEFAULT) // 2
 
 
 class Cells(NamedTuple):
     shift: np.unsignedinteger[Any]
     addend: Array
-    meaning: Array  # Of each slot: a bucket, _ZERO, _INF or _NAN.
+    meaning: Array  # Of each slot: a bucket, ZERO, INF or NAN.
 
 
 def split_tally(tally: Array) -> tuple[Array, int, int, int]:
     """From counts by meaning: the counts by bucket, and the zeros, NaN and infinities."""
-    zeros, infs, nans = tally[_ZERO:].tolist()
-    tally[_ZERO_BUCKET] += zeros
-    return tally[:_ZERO], zeros, nans, infs
+    zeros, infs, nans = tally[ZERO:].tolist()
+    tally[ZERO_BUCKET] += zeros
+    return tally[:ZERO], zeros, nans, infs
 
 
 @functools.cache
@@ -49,12 +49,12 @@ def cells(dtype: np.dtype[Any]) -> Cells:
     infinity = thresholds[-1]
     # A positive bucket starts at its threshold. Patterns grow away from zero, so a negative one
     # starts just past the threshold of the bucket above it.
-    positive = [[0, 1], thresholds[_ZERO_BUCKET + 1 :], [infinity + one]]
-    inner = thresholds[_ZERO_BUCKET - 1 : 0 : -1] + one
+    positive = [[0, 1], thresholds[ZERO_BUCKET + 1 :], [infinity + one]]
+    inner = thresholds[ZERO_BUCKET - 1 : 0 : -1] + one
     negative = [[sign, sign + one], inner, [sign + infinity, sign + infinity + one]]
     starts = np.concatenate([np.array(part, bits) for part in positive + negative])
-    up, down = np.arange(_ZERO_BUCKET, _ZERO), np.arange(_ZERO_BUCKET)[::-1]
-    meaning = np.concatenate([[_ZERO], up, [_INF, _NAN, _ZERO], down, [_INF, _NAN]])
+    up, down = np.arange(ZERO_BUCKET, ZERO), np.arange(ZERO_BUCKET)[::-1]
+    meaning = np.concatenate([[ZERO], up, [INF, NAN, ZERO], down, [INF, NAN]])
 
     first = np.arange(1 << (8 * dtype.itemsize - int(shift)), dtype=bits) << shift
     slot = np.searchsorted(starts, first, "right") - 1

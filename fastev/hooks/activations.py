@@ -10,12 +10,13 @@ import torch
 from torch import nn
 
 from fastev import nested
+from fastev.health.tags import ACTIVATIONS, Key
 from fastev.hooks.attach import Hooks, recomputing
 from fastev.hooks.compiled import Eager, any_compiled, called_through_compile
 from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.passes import Passes
 from fastev.hooks.selection import Place, Selector, pick_modules, places
-from fastev.hooks.sheet import ACTIVATIONS, Entry, Key, Sheet
+from fastev.hooks.sheet import Entry, Sheet
 
 MAX_CALLS = 16
 """How many calls of one module in a pass get a tag each. Later ones merge into the last."""

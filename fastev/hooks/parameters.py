@@ -9,8 +9,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fastev.arrays import is_dtensor
+from fastev.health.tags import GRADS, UPDATES, WEIGHTS, Key
 from fastev.hooks.selection import Selector, pick_parameters, places
-from fastev.hooks.sheet import GRADS, UPDATES, WEIGHTS, Entry, Key, Sheet
+from fastev.hooks.sheet import Entry, Sheet
 
 _BATCH_VALUES = 1 << 24
 
@@ -49,7 +50,7 @@ class Parameters:
                     (name, p, p.detach().clone()) for name, p in weights.items() if p.requires_grad
                 ]
         _add(sheet, ((Key(WEIGHTS, name), p) for name, p in weights.items()))
-        _add(sheet, _gradients(grads, scale))
+        _add(sheet, _gradients(grads, scale), computed=scale is not None)
 
     def take_rest(self, sheet: Sheet) -> None:
         """Add the weights that no optimizer has stepped."""
@@ -60,7 +61,8 @@ class Parameters:
         """Add what the optimizer has changed since `take`."""
         before = self._before.pop(optimizer, [])
         for sheet in sheets:
-            _add(sheet, ((Key(UPDATES, name), _wide(p) - _wide(old)) for name, p, old in before))
+            updates = ((Key(UPDATES, name), _wide(p) - _wide(old)) for name, p, old in before)
+            _add(sheet, updates, computed=True)
 
     def _pick(self, selection: Sequence[Selector]) -> dict[str, nn.Parameter]:
         picked = pick_parameters(places(self._model), selection) if selection else {}
@@ -88,16 +90,15 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.element_size() < 4 else tensor
 
 
-def _add(sheet: Sheet, entries: Iterable[Entry]) -> None:
-    """Add in batches, so that values which are computed on the way do not all exist at once."""
+def _add(sheet: Sheet, entries: Iterable[Entry], computed: bool = False) -> None:
+    """Values that are computed on the way go in batches, so as not to exist all at once."""
     batch: list[Entry] = []
     size = 0
     for key, tensor in entries:
         if tensor.is_complex() and not is_dtensor(tensor):
             tensor = torch.view_as_real(tensor.resolve_conj())
         batch.append((key, tensor))
-        size += tensor.numel()
-        if size >= _BATCH_VALUES:
+        if computed and (size := size + tensor.numel()) >= _BATCH_VALUES:
             sheet.add(batch)
             batch, size = [], 0
     if batch:

@@ -1,6 +1,6 @@
 """Merging a step's histograms across ranks.
 
-Each rank reduces what it holds to rows (`torch_kernel`), which stay on their device. However many
+Each rank reduces what it holds to rows (`kernels.rows`), which stay on their device. However many
 layers there are, the step then takes the same three exchanges:
 
 1. The hosts tell each other their keys, since a layer may have run on only some ranks.
@@ -21,19 +21,19 @@ import torch.distributed as dist
 
 from fastev.arguments import Stamp
 from fastev.arrays import HostValues, is_dtensor
-from fastev.histogram.edges import DEFAULT, FINE_BUCKETS, fine_edges, is_narrow
+from fastev.health.tags import ACTIVATIONS, WEIGHTS, Key
+from fastev.histogram.edges import DEFAULT, FINE_BUCKETS
 from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.ranks import Ranks, carries
-from fastev.hooks.sheet import ACTIVATIONS, WEIGHTS, Entry, Key, Report, Sheet
-from fastev.kernels import cuda, device, torch_kernel
+from fastev.hooks.sheet import Entry, Report, Sheet, by_zoom
+from fastev.kernels import copy_kernel, cuda, device, rows, torch_kernel
 from fastev.kernels.dispatch import located
-from fastev.kernels.host import host_histogram
-from fastev.kernels.torch_kernel import STATISTICS, DeviceValues, Plan
+from fastev.kernels.protocol import DeviceValues, Plan
 from fastev.pipeline.jobs import Output
 from fastev.recording import Recorder
 from fastev.settings import forced_kernel
 
-_WIDTH = Plan(DEFAULT, zoom=True).width
+_WIDTH = rows.width(Plan(DEFAULT, zoom=True))
 
 
 class _Part(NamedTuple):
@@ -61,24 +61,31 @@ class SharedSheet(Sheet):
         """For DTensors, the least rank of the mesh. It tells whole copies of a tensor apart."""
 
     def _count(self, entries: list[Entry]) -> None:
-        batches: dict[tuple[torch.device, bool], list[tuple[Key, DeviceValues]]] = {}
-        for key, tensor in entries:
-            with self._guard.logging(key.tag):
-                if is_dtensor(tensor) and not self._counts_here(key, tensor):
-                    continue
-                source, zoom = located(tensor, DEFAULT, forced_kernel()), key.kind == WEIGHTS
-                if isinstance(source, HostValues):
-                    self._include(key, _host_part(source, zoom))
-                elif cuda.is_capturing(source.data.device):
-                    raise RuntimeError(device.CAPTURING)
-                else:
-                    batches.setdefault((source.data.device, zoom), []).append((key, source))
-        for (_, zoom), batch in batches.items():
-            with self._guard.logging(f"{batch[0][0].kind} on rank {dist.get_rank()}"):
-                rows, order = torch_kernel.count([v for _, v in batch], Plan(DEFAULT, zoom))
-                for row, index in zip(rows, order, strict=True):
-                    key, (data, zeros) = batch[index]
-                    self._include(key, _Part(row, data.numel(), zeros))
+        for zoom, alike in by_zoom(entries):
+            plan, keys, away = Plan(DEFAULT, zoom), [], []
+            for key, tensor in alike:
+                with self._guard.logging(str(key)):
+                    if is_dtensor(tensor) and not self._counts_here(key, tensor):
+                        continue
+                    source = located(tensor, DEFAULT, forced_kernel())
+                    if isinstance(source, HostValues):
+                        row = torch.from_numpy(copy_kernel.host_row(source, plan))
+                        self._include(key, _Part(row, source.data.size, source.implicit_zeros))
+                    else:
+                        keys.append(key)
+                        away.append(source)
+            with self._guard.logging(f"{alike[0][0].kind} on rank {dist.get_rank()}"):
+                self._count_on_device(keys, away, plan)
+
+    def _count_on_device(self, keys: list[Key], values: list[DeviceValues], plan: Plan) -> None:
+        for indices, found in device.count(values, plan):
+            if isinstance(found, str):
+                for index in indices:
+                    self._guard.warn_once(f"{str(keys[index])!r} is skipped: {found}")
+            else:
+                for index, row in zip(indices, found.unbind(), strict=True):
+                    data, zeros = values[index]
+                    self._include(keys[index], _Part(row, data.numel(), zeros))
 
     def _counts_here(self, key: Key, tensor: Any) -> bool:
         """Whether this rank is the first with its part of a DTensor."""
@@ -110,7 +117,7 @@ class SharedSheet(Sheet):
         if not keys:
             return
         table = self._table(keys, where)
-        mine = torch.cat([table[:, :STATISTICS], table[:, _WIDTH:]], 1)
+        mine = torch.cat([table[:, : rows.NUM], table[:, _WIDTH:]], 1)
         gathered = [torch.empty_like(mine) for _ in range(group.size())]
         dist.all_gather(gathered, mine, group)
         everyone = torch.stack(gathered)
@@ -152,15 +159,6 @@ class SharedSheet(Sheet):
         pieces = [x for part in parts for x in (part.row.to(where), blank[len(part.row) :])]
         sizes = cuda.upload(np.array([part[1:] for part in parts], np.float64), where)
         return torch.cat([torch.cat(pieces).view(len(keys), _WIDTH), sizes], 1)
-
-
-def _host_part(values: HostValues, zoom: bool) -> _Part:
-    whole = host_histogram(values, DEFAULT)
-    fine = None
-    if zoom and is_narrow(whole.min, whole.max):
-        fine = host_histogram(values, fine_edges(whole.min, whole.max)).counts
-    row = torch.from_numpy(torch_kernel.encode(whole, fine))
-    return _Part(row, whole.num + whole.nans + whole.infs)
 
 
 def _summed(entries: list[tuple[Key, Any]]) -> list[Entry]:
@@ -209,8 +207,11 @@ def _coarsen(table: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> None
 
 
 def _reported(report: Report, keys: list[Key], download: cuda.Download) -> Iterable[Output]:
-    found = {}
-    for key, row in zip(keys, download.wait(), strict=True):
-        plan = Plan(DEFAULT, zoom=key.kind == WEIGHTS)
-        found[key] = torch_kernel.decode(row[:_WIDTH], int(row[-2]), int(row[-1]), plan)
+    table = download.wait()
+    found: dict[Key, Any] = dict.fromkeys(keys)
+    for zoom in (True, False):
+        places = [at for at, key in enumerate(keys) if (key.kind == WEIGHTS) == zoom]
+        sizes = table[places, _WIDTH:].astype(np.int64).tolist()
+        histograms = rows.decode(table[places], sizes, Plan(DEFAULT, zoom))
+        found.update(zip([keys[at] for at in places], histograms, strict=True))
     return report(found)

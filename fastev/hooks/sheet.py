@@ -5,12 +5,13 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
 from fastev.arguments import Stamp
 from fastev.arrays import is_dtensor
+from fastev.health.tags import WEIGHTS, Key
 from fastev.histogram import Histogram
 from fastev.histogram.edges import DEFAULT
 from fastev.hooks.error_boundary import ErrorBoundary
@@ -21,21 +22,8 @@ from fastev.recording import Recorder
 from fastev.recording.histograms import Request, reduce
 from fastev.settings import forced_kernel
 
-WEIGHTS, GRADS, ACTIVATIONS, UPDATES = "weights", "grads", "activations", "updates"
-LOSS_SCALE = "loss scale"
-
 _HOLD_UP_TO, _MOST_HELD = 1 << 16, 128
 _UNUSED = Stamp(0, 0.0)  # For jobs that write nothing.
-
-
-class Key(NamedTuple):
-    kind: str
-    name: str
-    curve: str = ""  # Of an activation: "relu", "tanh" or "sigmoid".
-
-    @property
-    def tag(self) -> str:
-        return f"{self.kind}/{self.name}"
 
 
 Entry: TypeAlias = tuple[Key, torch.Tensor]
@@ -52,7 +40,7 @@ class Sheet(abc.ABC):
 
     def add(self, entries: list[Entry]) -> None:
         """Take the values as they are now."""
-        self.keys.update((key, None) for key, _ in entries)
+        self.keys.update(dict.fromkeys([key for key, _ in entries]))
         if len(entries) == 1 and _worth_holding(entries[0][1]):
             self._held.append((entries[0][0], entries[0][1].detach().clone()))
             if len(self._held) >= _MOST_HELD:
@@ -95,33 +83,28 @@ class LocalSheet(Sheet):
         self._found: dict[Key, Histogram] = {}
 
     def _count(self, entries: list[Entry]) -> None:
-        requests = []
-        for key, values in entries:
-            layout = values.placements if is_dtensor(values) else ()  # type: ignore[attr-defined]
-            if not all(place.is_replicate() for place in layout):
-                self._guard.warn_once(
-                    "watch logs only this rank's part of each DTensor; to merge the parts, call it "
-                    "on every rank, after sharding the model and without distributed=False"
-                )
-            then = functools.partial(_merge_into, self._found, key)
-            requests.append(Request(key.tag, values, then, zoom=key.kind == WEIGHTS))
-        try:
-            reduce(self._recorder, requests, _UNUSED, DEFAULT)
-        except (TypeError, ValueError) as error:  # None was counted, so find the culprits.
-            if len(entries) == 1:
-                self._guard.failed(requests[0].tag, error)
-            else:
-                for entry in entries:
-                    self._count([entry])
+        if any(is_dtensor(values) and not _is_whole(values) for _, values in entries):
+            self._guard.warn_once(
+                "watch logs only this rank's part of each DTensor; to merge the parts, call it "
+                "on every rank, after sharding the model and without distributed=False"
+            )
+        then = functools.partial(_merge_into, self._found)
+        for zoom, alike in by_zoom(entries):
+            try:
+                reduce(self._recorder, alike, Request(DEFAULT, then, _UNUSED, zoom))
+            except (TypeError, ValueError) as error:  # None was counted, so find the culprits.
+                if len(alike) == 1:
+                    self._guard.failed(str(alike[0][0]), error)
+                else:
+                    for entry in alike:
+                        self._count([entry])
 
     def _merge(self, other: Sheet) -> None:
         assert isinstance(other, LocalSheet)
         found, more = self._found, other._found
 
         def merge() -> tuple[()]:
-            for key, histogram in more.items():
-                _merge_into(found, key, histogram)
-            return ()
+            return _merge_into(found, more.items())
 
         self._recorder.defer("watch", merge, _UNUSED)
 
@@ -156,6 +139,18 @@ def _worth_holding(tensor: torch.Tensor) -> bool:
     return stays_on_device(tensor, forced_kernel()) and cuda.is_plain_stream(tensor.device)
 
 
-def _merge_into(found: dict[Key, Histogram], key: Key, histogram: Histogram) -> tuple[()]:
-    found[key] = found[key] + histogram if key in found else histogram
+def by_zoom(entries: list[Entry]) -> list[tuple[bool, list[Entry]]]:
+    """The weights, whose narrow ranges get finer buckets, apart from the rest."""
+    weights = [entry for entry in entries if entry[0].kind == WEIGHTS]
+    rest = [entry for entry in entries if entry[0].kind != WEIGHTS]
+    return [(zoom, part) for zoom, part in ((True, weights), (False, rest)) if part]
+
+
+def _is_whole(dtensor: Any) -> bool:
+    return all(place.is_replicate() for place in dtensor.placements)
+
+
+def _merge_into(found: dict[Key, Histogram], more: Iterable[tuple[Key, Histogram]]) -> tuple[()]:
+    for key, histogram in more:
+        found[key] = found[key] + histogram if key in found else histogram
     return ()

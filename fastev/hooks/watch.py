@@ -21,16 +21,17 @@ from torch.optim import Optimizer
 
 from fastev.arguments import stamp, step_number, utf8
 from fastev.arrays import describe
+from fastev.health.tags import LOSS_SCALE, Key
 from fastev.hooks import ranks
 from fastev.hooks.activations import Activations
 from fastev.hooks.error_boundary import ErrorBoundary
-from fastev.hooks.health import Reporter
 from fastev.hooks.optimizers import Steps, checked_optimizers
 from fastev.hooks.parameters import Parameters
 from fastev.hooks.schedule import Schedule
 from fastev.hooks.selection import Selection, checked_model, pick_modules, places, selectors
 from fastev.hooks.shards import SharedSheet
-from fastev.hooks.sheet import LOSS_SCALE, BlankSheet, Key, LocalSheet, Sheet
+from fastev.hooks.sheet import BlankSheet, LocalSheet, Sheet
+from fastev.recording.health import Reporter
 from fastev.writer import SummaryWriter
 
 

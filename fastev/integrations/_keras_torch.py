@@ -15,11 +15,12 @@ import keras
 
 from fastev.arguments import stamp
 from fastev.arrays import is_tensor
+from fastev.health.tags import ACTIVATIONS, GRADS, Key
 from fastev.hooks.attach import Hooks, recomputing
 from fastev.hooks.error_boundary import ErrorBoundary
-from fastev.hooks.health import Reporter
-from fastev.hooks.sheet import ACTIVATIONS, GRADS, Key, LocalSheet
+from fastev.hooks.sheet import LocalSheet
 from fastev.integrations._keras_weights import named_layers, named_weights
+from fastev.recording.health import Reporter
 from fastev.writer import SummaryWriter
 
 

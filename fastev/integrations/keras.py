@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +17,7 @@ from fastev.diagnostics import require, warn
 from fastev.histogram.edges import DEFAULT
 from fastev.integrations._keras_profiling import PROFILERS, batch_range
 from fastev.integrations._keras_weights import named_layers, named_weights, picture
-from fastev.recording.histograms import Request, reduce, summaries
+from fastev.recording.histograms import log_histograms
 from fastev.summaries.tensors import plugin_summary
 from fastev.writer import SummaryWriter
 
@@ -239,12 +238,10 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _log_weights(self, epoch: int) -> None:
         writer, when = self._writer("train"), stamp(epoch)
-        recorder = writer._recorder
         for name, weight in named_weights(self.model).items():
             with self._surviving(f"the weight {name!r}"):
-                tag, values = recorder.tag(f"{name}/histogram", "histogram"), _values(weight)
-                then = functools.partial(summaries, recorder, tag)
-                reduce(recorder, [Request(tag, values, then, zoom=True)], when, DEFAULT)
+                tag, values = f"{name}/histogram", _values(weight)
+                log_histograms(writer._recorder, [(tag, values)], when, DEFAULT, zoom=True)
                 if self.write_images and all(values.shape):
                     pixels = picture(to_reals(values))
                     writer.add_image(f"{name}/image", pixels, epoch, dataformats="HW")

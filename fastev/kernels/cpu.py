@@ -11,7 +11,7 @@ import importlib
 import importlib.util
 import os
 import threading
-from collections.abc import Callable
+from typing import Protocol
 
 from fastev.arrays import HostValues
 from fastev.diagnostics import require, warn
@@ -26,23 +26,42 @@ _FIXED_COST_IN_VALUES = 1 << 13
 _IN_PLACE_FROM = 1 << 18
 _LONGEST_LOAD_SECONDS = 60
 
-_compiled: Callable[[HostValues, Edges], Histogram] | None = None
+
+class HostKernel(Protocol):
+    """What the two modules have in common. Both see the stored values alone."""
+
+    def count(self, values: HostValues, edges: Edges) -> Histogram: ...
+
+    def sum_squares(self, values: HostValues) -> float: ...
+
+
+_compiled: HostKernel | None = None
 _loader: threading.Thread | None = None
 _may_load = True
 _work_done = 0
 
 
+def kernel() -> HostKernel:
+    return compiled_kernel() or numpy_kernel
+
+
 def count(values: HostValues, edges: Edges) -> Histogram:
     """The histogram of the stored values."""
-    global _work_done, _may_load, _loader
+    global _work_done
     if compiled := compiled_kernel():
-        return compiled(values, edges)
+        return compiled.count(values, edges)
     _work_done += values.data.size + _FIXED_COST_IN_VALUES
-    if _may_load and _work_done >= LOAD_AFTER_VALUES and not forced_kernel():
+    expect(0)
+    return numpy_kernel.count(values, edges)
+
+
+def expect(values: int) -> None:
+    """Start loading the compiled kernel, if that pays with so many values still to come."""
+    global _may_load, _loader
+    if _may_load and _work_done + values >= LOAD_AFTER_VALUES and not forced_kernel():
         _may_load = False
         if importlib.util.find_spec("numba"):
             _loader = start_thread("load", _load_or_warn)
-    return numpy_kernel.count(values, edges)
 
 
 def as_quick_as_a_copy(values: HostValues, bins: Bins) -> bool:
@@ -51,7 +70,7 @@ def as_quick_as_a_copy(values: HostValues, bins: Bins) -> bool:
     return large and compiled_kernel() is not None
 
 
-def compiled_kernel() -> Callable[[HostValues, Edges], Histogram] | None:
+def compiled_kernel() -> HostKernel | None:
     """The compiled kernel, if it is to be used now. If it is forced, this waits for it."""
     forced = forced_kernel()
     if forced == "numba" and _compiled is None:
@@ -62,7 +81,7 @@ def compiled_kernel() -> Callable[[HostValues, Edges], Histogram] | None:
 
 def _load() -> None:
     global _compiled
-    _compiled = importlib.import_module("fastev.kernels.numba_kernel").count
+    _compiled = importlib.import_module("fastev.kernels.numba_kernel")
 
 
 def _load_or_warn() -> None:

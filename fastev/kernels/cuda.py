@@ -3,13 +3,16 @@
 While one thread captures a graph, a CUDA call from any other can invalidate the capture. That
 includes querying an event, and freeing pinned memory, for which torch records one. So the
 background makes no such call. A second copy, behind the result in the same stream, raises a flag in
-pinned memory, which the background watches; and used buffers are freed by the next caller.
+pinned memory, which the background watches; and used buffers are freed by the next caller. A forked
+child, in which freeing one would abort the process, never has such a caller.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
+import weakref
 
 import torch
 
@@ -21,11 +24,18 @@ _LONGEST_NAP = 0.005
 _spent: list[object] = []
 
 
+def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """A block in which CUDA's calls go to this device."""
+    if device.type != "cuda" or device.index == torch.cuda.current_device():
+        return contextlib.nullcontext()
+    return torch.cuda.device(device)
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether work for `device` would be recorded into a graph, and not run."""
     if device.type != "cuda":
         return False
-    with torch.cuda.device(device):
+    with current(device):
         return torch.cuda.is_current_stream_capturing()
 
 
@@ -45,22 +55,21 @@ def upload(array: Array, device: torch.device) -> torch.Tensor:
 
 
 class Download:
-    """A float64 tensor on its way to the host. `wait` is for one thread, and may be repeated."""
+    """A float64 tensor on its way to the host."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._shape = tuple(tensor.shape)
-        self._arrived: Array | None = None
+        self._shape, self._sent = tuple(tensor.shape), time.monotonic()
         self._tensor = None if tensor.is_cuda else tensor
-        self._transit = [_send(tensor)] if tensor.is_cuda else []
+        if tensor.is_cuda:
+            self._transit = _send(tensor)
+            weakref.finalize(self, _spent.append, self._transit).atexit = False
 
     def wait(self) -> Array:
-        if self._arrived is None:
-            if self._tensor is not None:
-                self._arrived, self._tensor = self._tensor.cpu().numpy(), None
-            else:
-                self._arrived = _receive(*self._transit[0]).reshape(self._shape)
-                _spent.append(self._transit.pop())
-        return self._arrived
+        """The values. They may be the pinned memory itself, so keep only copies."""
+        if self._tensor is not None:
+            self._tensor = self._tensor.cpu()
+            return self._tensor.numpy()
+        return _receive(*self._transit, self._sent).reshape(self._shape)
 
 
 def _send(tensor: torch.Tensor) -> tuple[Array, torch.cuda.Event]:
@@ -73,16 +82,15 @@ def _send(tensor: torch.Tensor) -> tuple[Array, torch.cuda.Event]:
     return landing, torch.cuda.current_stream(tensor.device).record_event()
 
 
-def _receive(landing: Array, event: torch.cuda.Event) -> Array:
-    start = time.monotonic()
+def _receive(landing: Array, event: torch.cuda.Event, sent: float) -> Array:
     while not landing[-1]:
-        waited = time.monotonic() - start
+        waited = time.monotonic() - sent
         # A device that has failed never raises the flag, but its event raises the error. No capture
         # has begun by now, since `torch.cuda.graph` first waits for all pending work.
         if waited > _ASK_AFTER_SECONDS and event.query():
             break
         time.sleep(min(waited / 8 + 2e-5, _LONGEST_NAP))
-    return landing[:-1].copy()
+    return landing[:-1]
 
 
 @functools.cache

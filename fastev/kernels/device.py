@@ -1,56 +1,58 @@
-"""Starting work on a device and collecting it later, and what happens when a device fails at it."""
+"""Starting work on a device and collecting it later, and what happens when a kernel fails at it."""
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fastev.arrays import Array, HostValues, host_values
+from fastev.arrays import HostValues
 from fastev.diagnostics import warn
-from fastev.histogram.edges import DEFAULT
 from fastev.histogram.value import Histogram
-from fastev.kernels import cuda, torch_kernel
-from fastev.kernels.host import host_histogram, zoomed_histogram
-from fastev.kernels.torch_kernel import DeviceValues, Plan
-from fastev.torch_internals import without_autocast, without_modes
-
-Later: TypeAlias = Callable[[], Histogram]
-"""Waits for the device, and returns a histogram."""
+from fastev.kernels import checks, copy_kernel, cuda, rows
+from fastev.kernels.protocol import DeviceValues, Kernel, Plan
+from fastev.settings import forced_kernel
+from fastev.torch_internals import without_autocast
 
 OUT_OF_MEMORY = "its device has no memory to spare"
 CAPTURING = "it was logged while a CUDA graph was being captured"
 
-_verdicts: dict[torch.device, bool] = {}
+_MOST_ROW_BYTES = 1 << 26
 
 
-def usable(device: torch.device) -> bool:
-    """Whether the kernel agrees with numpy on this device. The first call for one waits for it."""
-    if device not in _verdicts:
+class Block(NamedTuple):
+    """The rows of some of the tensors in a call, or the reason why those are skipped."""
+
+    indices: list[int]
+    rows: torch.Tensor | str
+
+
+def count(values: Sequence[DeviceValues], plan: Plan) -> Iterator[Block]:
+    """Start reducing each tensor with the best kernel that takes it."""
+    places: dict[torch.device, list[int]] = {}
+    for index, (data, _) in enumerate(values):
+        places.setdefault(data.device, []).append(index)
+    most = max(_MOST_ROW_BYTES // (8 * rows.width(plan)), 1)
+    for device, indices in places.items():
         if cuda.is_capturing(device):
-            return True
-        try:
-            with without_modes():  # The check also makes constants that must be real.
-                fault = _disagreement(device)
-        except torch.OutOfMemoryError:
-            return True
-        except Exception as error:
-            fault = f"{type(error).__name__}: {error}"
-        _verdicts[device] = not fault
-        if fault:
-            warn(f"cannot count on {device} ({fault}); its tensors are copied to the host instead")
-    return _verdicts[device]
+            yield Block(indices, CAPTURING)
+            continue
+        kernels = checks.kernels_for(device, forced_kernel())
+        for at in range(0, len(indices), most):
+            yield from _count(kernels, values, indices[at : at + most], plan)
 
 
-def start(values: Sequence[DeviceValues], plan: Plan) -> list[Later | str]:
-    """Start counting tensors that share a device. For one that is skipped, give the reason."""
-    if cuda.is_capturing(values[0].data.device):
-        return [CAPTURING] * len(values)
-    return _start_or_recover(values, plan)
+def histograms_later(
+    block: Block, values: Sequence[DeviceValues], plan: Plan
+) -> Callable[[], list[Histogram]]:
+    """Start fetching a block's rows. What this returns waits for them."""
+    assert not isinstance(block.rows, str)
+    download = cuda.Download(block.rows)
+    sizes = [(data.numel(), zeros) for data, zeros in map(values.__getitem__, block.indices)]
+    return lambda: rows.decode(download.wait(), sizes, plan)
 
 
 def start_reading(tensors: Sequence[torch.Tensor]) -> list[Callable[[], float] | str]:
@@ -65,10 +67,6 @@ def start_reading(tensors: Sequence[torch.Tensor]) -> list[Callable[[], float] |
     return [functools.partial(_number, download, at) for at in range(len(tensors))]
 
 
-def on_host(values: DeviceValues) -> HostValues:
-    return host_values(values.data)._replace(implicit_zeros=values.implicit_zeros)
-
-
 def from_host(values: HostValues) -> DeviceValues:
     """The same numbers in a CPU tensor."""
     data = values.data if values.table is None else values.table[values.data]
@@ -77,19 +75,36 @@ def from_host(values: HostValues) -> DeviceValues:
         return DeviceValues(torch.from_numpy(np.array(data, dtype)), values.implicit_zeros)
 
 
-def _start_or_recover(values: Sequence[DeviceValues], plan: Plan) -> list[Later | str]:
+def _count(
+    kernels: Sequence[Kernel], values: Sequence[DeviceValues], indices: list[int], plan: Plan
+) -> Iterator[Block]:
+    kernel, takes = kernels[0], kernels[0].takes
+    taken = [index for index in indices if takes(values[index], plan)]
+    if len(taken) < len(indices):
+        yield from _count(kernels[1:], values, sorted({*indices} - {*taken}), plan)
+    if not taken:
+        return
     try:
-        return list(_start(values, plan))
+        found, order = kernel.count([values[index] for index in taken], plan)
     except torch.OutOfMemoryError:
-        if len(values) == 1:
-            return [OUT_OF_MEMORY]
+        cause = OUT_OF_MEMORY
     except RuntimeError as error:
-        if len(values) == 1:
-            histogram = _counted_on_host(values[0], plan)
-            _warn_of_copies(values[0].data.device, values[0].data.dtype, str(error).split("\n")[0])
-            return [lambda: histogram]
+        if kernel is copy_kernel:
+            raise
+        cause = str(error).split("\n")[0]
+    else:
+        yield Block([taken[at] for at in order], found)
+        return
     # Out here the error's traceback is gone, and with it the scratch memory that it held.
-    return [later for one in values for later in _start_or_recover([one], plan)]
+    if len(taken) > 1:
+        for index in taken:
+            yield from _count(kernels, values, [index], plan)
+    elif cause == OUT_OF_MEMORY:
+        yield Block(taken, cause)
+    else:
+        yield from _count(kernels[1:], values, taken, plan)
+        if kernels[1] is copy_kernel:
+            _warn_of_copies(values[taken[0]].data.device, values[taken[0]].data.dtype, cause)
 
 
 @functools.lru_cache
@@ -97,49 +112,5 @@ def _warn_of_copies(device: torch.device, dtype: torch.dtype, cause: str) -> Non
     warn(f"cannot count {dtype} on {device} ({cause}); such tensors are copied to the host instead")
 
 
-def _start(values: Sequence[DeviceValues], plan: Plan) -> list[Later]:
-    rows, order = torch_kernel.count(values, plan)
-    download = cuda.Download(rows)
-    where = {index: at for at, index in enumerate(order)}
-    return [
-        functools.partial(_histogram, download, where[index], data.numel(), zeros, plan)
-        for index, (data, zeros) in enumerate(values)
-    ]
-
-
-def _histogram(download: cuda.Download, at: int, size: int, zeros: int, plan: Plan) -> Histogram:
-    return torch_kernel.decode(download.wait()[at], size, zeros, plan)
-
-
 def _number(download: cuda.Download, at: int) -> float:
     return float(download.wait()[at])
-
-
-def _counted_on_host(values: DeviceValues, plan: Plan) -> Histogram:
-    return (zoomed_histogram if plan.zoom else host_histogram)(on_host(values), plan.bins)
-
-
-def _disagreement(device: torch.device) -> str:
-    """How the kernel differs from numpy's on the hardest values, if it does."""
-    hard: list[Array] = [np.array([0.0, -0.0, np.nan, np.inf, -np.inf, 1e-45, -1e-45, 5e-324])]
-    for dtype in (np.float32, np.float64):
-        edges = DEFAULT.values[1:-1].astype(dtype)
-        hard += [edges, edges, np.nextafter(edges, dtype(np.inf)), np.nextafter(edges, dtype(0))]
-    wide = torch.from_numpy(np.concatenate(hard))
-    narrow = torch.from_numpy(np.linspace(0.9, 1.2, 43))
-    samples = [DeviceValues(x) for x in (wide, wide.float(), narrow, narrow.float(), narrow.half())]
-    moved = [DeviceValues(sample.data.to(device)) for sample in samples]
-    for plan in (Plan(DEFAULT, zoom=True), Plan(21)):
-        for sample, later in zip(samples, _start(moved, plan), strict=True):
-            if not _agree(later(), _counted_on_host(sample, plan)):
-                return f"its histogram of {sample.data.dtype} differs from numpy's"
-    return ""
-
-
-def _agree(got: Histogram, wanted: Histogram) -> bool:
-    exact = ("counts", "edges", "num", "min", "max", "zeros", "nans", "infs")
-    return (
-        all(np.array_equal(getattr(got, name), getattr(wanted, name)) for name in exact)
-        and math.isclose(got.sum_squares, wanted.sum_squares, rel_tol=1e-6)
-        and abs(got.sum - wanted.sum) <= 1e-6 * math.sqrt(wanted.num * wanted.sum_squares)
-    )

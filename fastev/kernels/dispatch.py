@@ -1,28 +1,32 @@
-"""Choosing where values are counted. torch is loaded only for those that need its kernel."""
+"""Choosing where values are counted. torch is loaded only for those that need a device's kernel."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from fastev.arrays import HostValues, host_values, is_tensor, stored_values
-from fastev.histogram.edges import Bins, parse_bins
+import numpy as np
+
+from fastev.arrays import Array, HostValues, host_values, is_plain, is_tensor, stored_values
+from fastev.histogram.edges import DEFAULT, Bins, parse_bins
 from fastev.histogram.value import Histogram
-from fastev.kernels.host import host_histogram
-from fastev.settings import forced_kernel
+from fastev.kernels.host import host_histogram, sum_squares
+from fastev.kernels.protocol import SQUARES, DeviceValues, Plan
+from fastev.settings import forced_kernel, triton_interprets
 
 if TYPE_CHECKING:
     import torch
 
-    from fastev.kernels.torch_kernel import DeviceValues
-
 
 def stays_on_device(tensor: torch.Tensor, forced: str | None) -> bool:
-    """Whether torch's kernel takes this tensor, given the kernel that is `forced`."""
-    if (forced != "torch" and (forced or tensor.is_cpu)) or tensor.is_meta:
+    """Whether a device's kernel takes this tensor, given the kernel that is `forced`."""
+    if tensor.is_cpu:
+        if not (forced and _takes_host_values(forced)):
+            return False
+    elif forced in ("numpy", "numba") or tensor.is_meta:
         return False
-    from fastev.kernels import device
-
-    return device.usable(tensor.device)
+    return _checks()(tensor.device)
 
 
 def located(values: object, bins: Bins, forced: str | None) -> HostValues | DeviceValues:
@@ -32,10 +36,8 @@ def located(values: object, bins: Bins, forced: str | None) -> HostValues | Devi
     if is_tensor(values):
         if not stays_on_device(values, forced):
             return host_values(values)
-        from fastev.kernels.torch_kernel import DeviceValues
-
-        return DeviceValues(*stored_values(values))
-    if forced != "torch":
+        return DeviceValues(values) if is_plain(values) else DeviceValues(*stored_values(values))
+    if not (forced and _takes_host_values(forced)):
         return host_values(values)
     from fastev.kernels import device
 
@@ -47,9 +49,52 @@ def histogram_of(values: object, bins: object) -> Histogram:
     source = located(values, parsed, forced_kernel())
     if isinstance(source, HostValues):
         return host_histogram(source, parsed)
-    from fastev.kernels import device, torch_kernel
+    from fastev.kernels import device
 
     assert not isinstance(parsed, str)
-    [later] = device.start([source], torch_kernel.Plan(parsed))
-    # With a caller who waits for the answer, there is no skipping.
-    return host_histogram(device.on_host(source), parsed) if isinstance(later, str) else later()
+    [block] = device.count([source], Plan(parsed))
+    if isinstance(block.rows, str):  # With a caller who waits for the answer, there is no skipping.
+        return host_histogram(host_values(values), parsed)
+    return device.histograms_later(block, [source], Plan(parsed))()[0]
+
+
+def sums_of_squares(tensors: Sequence[object]) -> Callable[[], Array]:
+    """Start on each one's `SQUARES`. What this returns waits for them all."""
+    forced, sums = forced_kernel(), np.zeros(len(tensors))
+    places, away = [], []
+    for place, tensor in enumerate(tensors):
+        source = located(tensor, DEFAULT, forced)
+        if isinstance(source, HostValues):
+            sums[place] = sum_squares(source)
+        else:
+            places.append(place)
+            away.append(source)
+    if not away:
+        return lambda: sums
+    from fastev.kernels import cuda, device
+
+    downloads = []
+    for indices, found in device.count(away, SQUARES):
+        if isinstance(found, str):
+            raise RuntimeError(f"a tensor's norm is skipped: {found}")
+        downloads.append(([places[index] for index in indices], cuda.Download(found)))
+
+    def wait() -> Array:
+        for own, download in downloads:
+            sums[own] = download.wait()[:, 0]
+        return sums
+
+    return wait
+
+
+def _takes_host_values(forced: str) -> bool:
+    """This is for tests: it lets a machine without a GPU run the GPU's kernels."""
+    return forced == "torch" or (forced == "triton" and triton_interprets())
+
+
+@functools.cache
+def _checks() -> Callable[[torch.device], bool]:
+    """An import statement for each tensor would cost as much as all the rest."""
+    from fastev.kernels.checks import usable
+
+    return usable

@@ -13,9 +13,8 @@ from fastev.kernels import cpu, numpy_kernel
 def host_histogram(values: HostValues, bins: Bins) -> Histogram:
     edges = bins if isinstance(bins, Edges) else _edges_for(values, bins)
     stored = cpu.count(values, edges)
-    return (
-        stored + zeros_histogram(values.implicit_zeros, edges) if values.implicit_zeros else stored
-    )
+    zeros = values.implicit_zeros
+    return stored + numpy_kernel.zeros_histogram(zeros, edges) if zeros else stored
 
 
 def zoomed_histogram(values: HostValues, bins: Bins) -> Histogram:
@@ -26,20 +25,21 @@ def zoomed_histogram(values: HostValues, bins: Bins) -> Histogram:
     return whole
 
 
-def zeros_histogram(zeros: int, edges: Edges) -> Histogram:
-    """The histogram of that many zeros."""
-    return numpy_kernel.fold_patterns(np.array([zeros]), np.zeros(1), edges)
+def finite_range(values: HostValues) -> tuple[float, float]:
+    """The least and greatest finite value."""
+    low, high = numpy_kernel.finite_range(values)
+    return (min(low, 0.0), max(high, 0.0)) if values.implicit_zeros else (low, high)
+
+
+def sum_squares(values: HostValues) -> float:
+    """Of all the values, so NaN or infinite if one of them is."""
+    return cpu.kernel().sum_squares(values)
 
 
 def _edges_for(values: HostValues, bins: int | str) -> Edges:
     data, table, zeros = values
     if isinstance(bins, int):
-        low, high = numpy_kernel.finite_range(values)
-        return (
-            even_edges(min(low, 0.0), max(high, 0.0), bins)
-            if zeros
-            else even_edges(low, high, bins)
-        )
+        return even_edges(*finite_range(values), bins)
     with np.errstate(all="ignore"):
         wide = (data if table is None else table[data]).astype(np.float64).ravel()
     return rule_edges(np.concatenate([wide[np.isfinite(wide)], np.zeros(zeros)]), bins)

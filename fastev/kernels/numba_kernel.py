@@ -117,6 +117,25 @@ def _scan(
         tally[meaning[slot]] += rows[0, slot] + rows[1, slot] + rows[2, slot] + rows[3, slot]
 
 
+@_compiled(*[numba.float64(_input(f)) for f, _ in _WIDTHS], fastmath={"reassoc", "contract"})
+def _squares(values: Array) -> float:
+    squares = 0.0
+    for i in range(values.size):
+        wide = np.float64(values[i])
+        squares += wide * wide
+    return squares
+
+
+def sum_squares(values: HostValues) -> float:
+    """Of all the stored values, finite or not."""
+    data, table, _ = values
+    if table is not None:
+        return numpy_kernel.sum_squares(values)
+    dtype = numpy_kernel.float_type(data)
+    parts = spread(lambda chunks: sum(map(_squares, chunks)), data, dtype, 8 * _PER_THREAD, _CHUNK)
+    return float(sum(parts))
+
+
 def count(values: HostValues, edges: Edges) -> Histogram:
     """The histogram of the stored values."""
     data, table, _ = values

@@ -75,6 +75,32 @@ def finite_range(values: HostValues) -> tuple[float, float]:
     return min(lows), max(highs)
 
 
+def zeros_histogram(zeros: int, edges: Edges) -> Histogram:
+    """The histogram of that many zeros."""
+    return fold_patterns(np.array([zeros]), np.zeros(1), edges)
+
+
+def sum_squares(values: HostValues) -> float:
+    """Of all the stored values, finite or not."""
+    data, table, _ = values
+
+    def part(chunks: Iterable[Array]) -> float:
+        return sum(_squares(chunk if table is None else table.take(chunk)) for chunk in chunks)
+
+    dtype = float_type(data) if table is None else data.dtype
+    return float(sum(spread(part, data, dtype, 4 * _PER_THREAD, _CHUNK)))
+
+
+def _squares(chunk: Array) -> float:
+    """In float32, as in `_sums`, unless the result shows that this overflowed or underflowed."""
+    if chunk.dtype == _FLOAT32 and chunk.size >= _SORT_BELOW and not chunk.size % 8:
+        rows = chunk.reshape(8, -1)
+        squares = float(np.einsum("ij,ij->j", rows, rows).sum(dtype=np.float64))
+        if 1e-24 < squares < math.inf:
+            return squares
+    return float(np.einsum("i,i->", chunk, chunk, dtype=np.float64))
+
+
 def by_patterns(data: Array, table: Array) -> bool:
     """Whether there are enough values to repay going through all their possible patterns."""
     return data.size >= min(_PATTERNS_FROM, 16 * len(table))

@@ -1,6 +1,8 @@
 """The device path without a device: on CPU tensors, and on fake CUDA tensors that hold no data."""
 
+import functools
 import threading
+import time
 import types
 
 import numpy as np
@@ -12,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastev
 from fastev import Histogram, SummaryWriter
-from fastev.kernels import cuda, device, torch_kernel
+from fastev.kernels import checks, cuda, torch_kernel, triton_kernel
 from tests.hooks.models import assert_holds, logged
 from tests.kernels.oracle import assert_exact
 from tests.readers import histograms, scalars, values
@@ -24,7 +26,7 @@ DTYPES += [torch.int64, torch.int16, torch.uint8, torch.uint32, torch.bool]
 @pytest.fixture(autouse=True)
 def torch_kernel_forced(monkeypatch):
     monkeypatch.setenv("FASTEV_KERNEL", "torch")
-    assert device.usable(torch.device("cpu"))
+    assert checks.usable(torch.device("cpu"))
 
 
 def normal(*shape):
@@ -159,10 +161,9 @@ def unsupported(*args, **kwargs):
 
 @pytest.mark.parametrize("fault", ["wrong", "unsupported"])
 def test_a_device_that_fails_its_check_is_copied_from(tmp_path, monkeypatch, fault):
-    bucketize = torch.bucketize
-    wrong = lambda x, limits: bucketize(x, limits, right=True)  # noqa: E731
-    monkeypatch.setattr(torch, "bucketize", wrong if fault == "wrong" else unsupported)
-    monkeypatch.setattr(device, "_verdicts", {})
+    wrong = functools.partial(torch.searchsorted, right=True)
+    monkeypatch.setattr(torch, "searchsorted", wrong if fault == "wrong" else unsupported)
+    monkeypatch.setattr(checks, "_verdicts", {})
     tensor = normal(500).relu()
     with (
         pytest.warns(UserWarning, match="copied to the host") as said,
@@ -175,7 +176,7 @@ def test_a_device_that_fails_its_check_is_copied_from(tmp_path, monkeypatch, fau
 
 
 def test_an_operation_that_fails_later_is_done_on_the_host(monkeypatch):
-    monkeypatch.setattr(torch, "bucketize", unsupported)
+    monkeypatch.setattr(torch, "searchsorted", unsupported)
     with pytest.warns(UserWarning, match="cannot count torch.float32 on cpu"):
         assert_exact(Histogram.of(normal(500)), normal(500).numpy())
 
@@ -204,12 +205,15 @@ def fake_cuda(monkeypatch):
     monkeypatch.setattr(cuda, "upload", lambda array, where: torch.tensor(array, device=where))
     monkeypatch.setattr(cuda, "is_capturing", lambda where: False)
     monkeypatch.setattr(cuda, "is_plain_stream", lambda where: True)
-    monkeypatch.setattr(device, "_verdicts", {torch.device("cuda", 0): True})
+    gpu = torch.device("cuda", 0)
+    monkeypatch.setattr(
+        checks, "_verdicts", {(torch_kernel, gpu): True, (triton_kernel, gpu): False}
+    )
     with FakeTensorMode(), NoCopies():
         with pytest.raises(RuntimeError):
             torch.ones(3, device="cuda").sum().item()
         yield moved
-    torch_kernel._default_tops.cache_clear()
+    torch_kernel._default_marks.cache_clear()
 
 
 def test_no_add_method_waits_for_a_device(tmp_path, fake_cuda, recwarn):
@@ -252,10 +256,10 @@ def test_the_background_waits_on_the_flag_without_calling_cuda():
     landing = np.zeros(3)
     arrival = threading.Timer(0.05, np.copyto, (landing, [4, 5, 1]))
     arrival.start()
-    assert cuda._receive(landing, event=None).tolist() == [4, 5]
+    assert cuda._receive(landing, None, time.monotonic()).tolist() == [4, 5]
 
 
 def test_a_failed_device_does_not_hang_the_background(monkeypatch):
     monkeypatch.setattr(cuda, "_ASK_AFTER_SECONDS", 0.01)
     with pytest.raises(NotImplementedError):
-        cuda._receive(np.zeros(3), types.SimpleNamespace(query=unsupported))
+        cuda._receive(np.zeros(3), types.SimpleNamespace(query=unsupported), time.monotonic())

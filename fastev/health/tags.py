@@ -1,0 +1,22 @@
+"""What is watched, and the tags that it is stored under. Stored runs rely on these names."""
+
+from typing import NamedTuple
+
+WEIGHTS, GRADS, ACTIVATIONS, UPDATES = "weights", "grads", "activations", "updates"
+LOSS_SCALE = "loss scale"
+"""It explains a gradient's overflow, and is not written."""
+
+GRAD_NORM, NONFINITE = "health/grad_norm", "health/nonfinite"
+RMS, UPDATE_RATIO = "health/rms/", "health/update_ratio/"
+ZEROS, SATURATED = "health/zeros/", "health/saturated/"
+
+
+class Key(NamedTuple):
+    """A watched tensor. As text it is the tag of its histogram."""
+
+    kind: str
+    name: str
+    curve: str = ""  # Of an activation: "relu", "tanh" or "sigmoid".
+
+    def __str__(self) -> str:
+        return f"{self.kind}/{self.name}"
