@@ -29,7 +29,7 @@ def log(run):
 def test_the_bytes_are_those_of_the_golden_run(tmp_path):
     log(tmp_path)
     [written], [golden] = readers.event_files(tmp_path), readers.event_files(GOLDEN)
-    header = len(file_header())  # Which holds the time of day.
+    header = len(file_header(1.0))  # Which holds the time of day.
     assert written.read_bytes()[header:] == golden.read_bytes()[header:]
     ours, pinned = readers.events(tmp_path)[0], readers.events(GOLDEN)[0]
     ours.wall_time = pinned.wall_time

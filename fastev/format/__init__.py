@@ -1,1 +1,1 @@
-"""The bytes of event files. No I/O and no threads."""
+"""The bytes and names of event files. No I/O, no clock and no threads."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import struct
-import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -78,13 +77,13 @@ def message_record(message: Message, stamp: bytes) -> bytes:
     return record(stamp + (b"" if type(message) is Event else _summary_opening(len(body))) + body)
 
 
-def file_header() -> bytes:
+def file_header(wall_time: float) -> bytes:
     """The first record of every file."""
     event = Event(file_version="brain.Event:2", source_metadata=SourceMetadata(writer="fastev"))
-    return message_record(event, stamp_fields(0, time.time()))
+    return message_record(event, stamp_fields(0, wall_time))
 
 
-def purge_records(step: int) -> bytes:
+def purge_records(step: int, wall_time: float) -> bytes:
     """Make readers forget `step` and later ones. The Python loader ignores the first START."""
     start = Event(session_log=SessionLog(status=SessionLog.START))
-    return message_record(start, stamp_fields(step, time.time())) * 2
+    return message_record(start, stamp_fields(step, wall_time)) * 2

@@ -7,8 +7,9 @@ import sys
 from typing import NamedTuple
 
 from fastev.pipeline.local import LocalStore
+from fastev.pipeline.new_files import NewFiles
 from fastev.pipeline.remote import RemoteStore
-from fastev.pipeline.store import NewFiles, Store
+from fastev.pipeline.store import Store
 
 _LONGEST_WAIT = 1e6  # Locks refuse a time-out of infinity.
 

@@ -15,7 +15,8 @@ import os
 from collections.abc import Iterator
 
 from fastev.diagnostics import warn
-from fastev.pipeline.store import NewFiles, Refused
+from fastev.pipeline.new_files import NewFiles
+from fastev.pipeline.store import Refused
 
 MAX_OPEN_FILES = 32
 _PATH_ERRORS = (

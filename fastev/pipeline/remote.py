@@ -12,7 +12,7 @@ import posixpath
 from typing import Any
 
 from fastev.diagnostics import require
-from fastev.pipeline.store import NewFiles
+from fastev.pipeline.new_files import NewFiles
 
 
 def _connect(url: str) -> tuple[Any, str]:

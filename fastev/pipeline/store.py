@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import os
-import re
-import socket
-import threading
 import time
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
-
-from fastev.format.records import file_header, purge_records
 
 
 class Asset(NamedTuple):
@@ -53,59 +47,29 @@ class Store(Protocol):
         """Finish all files. Later records go to new ones."""
 
 
-_merging: weakref.WeakValueDictionary[tuple[int, str], threading.Lock] = (
-    weakref.WeakValueDictionary()
-)
+_merging: dict[tuple[int, str], object] = {}
+
+
+@contextlib.contextmanager
+def _turn_to_merge(root: str) -> Iterator[None]:
+    """Writers that share a directory take turns. A forked child does not wait for its parent's."""
+    key, mine = (os.getpid(), root), object()
+    while _merging.setdefault(key, mine) is not mine:
+        time.sleep(0.001)
+    try:
+        yield
+    finally:
+        del _merging[key]
 
 
 def write_asset(store: Store, root: str, asset: Asset) -> None:
     if asset.merge is None:
         store.put(asset.path, asset.data)
         return
-    # Writers that share a directory take turns. A forked child must not use its parent's lock.
-    with _merging.setdefault((os.getpid(), root), threading.Lock()):
+    with _turn_to_merge(root):
         current = store.read(asset.path)
         try:
             merged = asset.merge(current, asset.data)
         except Exception as error:
             raise Refused(error) from error
         store.put(asset.path, merged)
-
-
-class NewFiles:
-    """Names and first records for one writer's event files.
-
-    Readers take a run's files in the order of their names, so the counter is padded and the
-    seconds never go back.
-    """
-
-    _counter = itertools.count()
-    _seconds = 0
-
-    def __init__(self, suffix: str, purge_step: int | None) -> None:
-        self._suffix = suffix
-        self._purge_step = purge_step
-        self._purged: set[str] = set()
-
-    def resumes(self, run: str) -> bool:
-        """Whether this run's next file is the one that purges its earlier steps."""
-        return self._purge_step is not None and run not in self._purged
-
-    def name(self, after: Iterable[str] = ()) -> str:
-        """A name that sorts after this process's earlier ones, and after the given ones."""
-        stamps = (re.search(r"events\.out\.tfevents\.(\d{10})\.", name) for name in after)
-        later = [int(stamp[1]) + 1 for stamp in stamps if stamp]
-        NewFiles._seconds = seconds = max(NewFiles._seconds, int(time.time()), *later)
-        origin = f"{socket.gethostname()}.{os.getpid()}.{next(self._counter):06}"
-        return f"events.out.tfevents.{seconds:010}.{origin}{self._suffix}"
-
-    def header(self, run: str) -> bytes:
-        if self._purge_step is None or run in self._purged:
-            return file_header()
-        self._purged.add(run)
-        return file_header() + purge_records(self._purge_step)
-
-    def close(self) -> None:
-        """A writer purges only until it is first closed."""
-        self._purge_step = None
-        self._purged.clear()
