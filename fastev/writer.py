@@ -180,10 +180,11 @@ class SummaryWriter:
             and type(tag) is str
             and (series := self._series.get(tag))
         ):
-            pipeline = self._pipeline
-            pipeline.queue.append((series, scalar_value, global_step, time()))
-            if len(pipeline.queue) > pipeline.attention:
-                pipeline.attend()
+            encoder = self._pipeline.encoder
+            queue = encoder.queue
+            queue.append((series, scalar_value, global_step, time()))
+            if len(queue) > encoder.attention:
+                self._pipeline.attend()
             return
         with naming(tag):
             when = stamp(global_step, walltime)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -12,7 +13,7 @@ from typing import Any, TypeAlias
 
 from fastev.format.records import Message
 from fastev.pipeline.buffers import Buffer
-from fastev.pipeline.entries import Barrier
+from fastev.pipeline.outgoing import Barrier
 from fastev.pipeline.store import Asset
 from fastev.threads import cores_to_use, run_together
 
@@ -40,6 +41,8 @@ class Job:
     scalars: bool = False  # Dropped last in an outage.
     # A part of `build` that may run early, on any thread, and keeps its result for `build`.
     prepare: Callable[[], object] | None = None
+    # The bytes of all jobs up to this one. `Pipeline.submit` sets it.
+    total_after: int = dataclasses.field(default=0, init=False)
 
 
 def output_bytes(output: Output) -> int:
@@ -61,7 +64,8 @@ def prepare_together(first: Job, queue: collections.deque[Any]) -> None:
     if not waiting and any(isinstance(item, Barrier) for item in following):
         return  # Someone waits for this job alone, so it may as well have all the cores.
     count, finished = min(cores_to_use(), waiting + 1), threading.Event()
-    places = iter(range(-1, _LOOK_AHEAD if count > 1 else 0))
+    places = itertools.count(-1)  # Unlike a range, it gives no two threads the same number.
+    end = _LOOK_AHEAD if count > 1 else 0
     deadline = time.monotonic() + _AHEAD_SECONDS
 
     def work(i: int) -> None:
@@ -70,7 +74,7 @@ def prepare_together(first: Job, queue: collections.deque[Any]) -> None:
             while not finished.wait(_PAUSE_SECONDS) and length < len(queue):
                 length = len(queue)
         for place in places:
-            if place >= len(queue) or finished.is_set() or time.monotonic() > deadline:
+            if place >= min(len(queue), end) or finished.is_set() or time.monotonic() > deadline:
                 break
             item = queue[place] if place >= 0 else first
             if isinstance(item, Job) and (prepare := item.prepare):

@@ -20,13 +20,12 @@ if TYPE_CHECKING:
     from fastev.pipeline.pipeline import Pipeline
 
 _pipelines: set[weakref.ref[Pipeline]] = set()
-_exiting = False
+exiting = False
 _hooked: set[bool] = set()
 
 
 def register(pipeline: Pipeline) -> None:
     _pipelines.add(weakref.ref(pipeline, _pipelines.discard))
-    pipeline.synchronous |= _exiting
     remote = pipeline.destination.remote
     if remote not in _hooked:
         _hooked.add(remote)
@@ -42,7 +41,7 @@ def _in_child_process() -> bool:
 
 
 def _alive() -> list[Pipeline]:
-    return [pipeline for ref in list(_pipelines) if (pipeline := ref())]
+    return [pipeline for ref in _pipelines.copy() if (pipeline := ref())]
 
 
 def _main_thread_ended() -> None:
@@ -52,11 +51,9 @@ def _main_thread_ended() -> None:
 
 
 def _process_ends() -> None:
-    global _exiting
-    _exiting = True
+    global exiting
+    exiting = True
     for pipeline in _alive():
-        pipeline.synchronous = True
-        pipeline.attention = 0
         pipeline.close()
 
 

@@ -6,22 +6,28 @@ import contextlib
 import queue
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from fastev.threads import start_thread
 
+IDLE_SECONDS = 5.0
+"""How long a thread stays after its last work."""
+
 
 class Worker:
-    """Calls `step` after each `wake`, and after as many seconds as it last returned.
+    """Runs the generator `work` on a thread, which rests for the seconds yielded or until `wake`.
 
-    The thread ends when `step` returns None. `wake` takes no lock and waits for none, so a signal
-    handler or a finalizer may call it, even from the middle of another `wake`. Threads contend for
-    `_turn` themselves, which makes starting one too many harmless.
+    The thread ends with the generator. Where there can be no thread, `wake` itself runs
+    `work(False)` up to its first rest.
+
+    `wake` waits for no lock, so a signal handler or a finalizer may call it, even from the middle
+    of another `wake`. Threads contend for `_turn` themselves, which makes starting one too many
+    harmless.
     """
 
-    def __init__(self, name: str, step: Callable[[bool], float | None]) -> None:
+    def __init__(self, name: str, work: Callable[[bool], Iterator[float]]) -> None:
         self._name = name
-        self._step = step  # Its argument says whether it may ask to be called again.
+        self._work = work
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._turn = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -30,7 +36,7 @@ class Worker:
         if self._bell.empty():
             self._bell.put(None)
         if sys.is_finalizing():  # Daemon threads are frozen by now.
-            self._step(False)
+            next(self._work(False), None)
         elif not self._turn.locked() and not start_thread(self._name, self._run, True):
             self._run(False)
 
@@ -42,12 +48,14 @@ class Worker:
         while not self._bell.empty() and self._turn.acquire(blocking=False):
             try:
                 self._thread = threading.current_thread() if stay else None
-                delay: float | None = 0.0
-                while delay is not None:
-                    with contextlib.suppress(queue.Empty):
-                        self._bell.get(timeout=delay)
-                    delay = self._step(stay)
+                self._rest(0)
+                for seconds in self._work(stay):
                     if not stay:
                         break
+                    self._rest(seconds)
             finally:
                 self._turn.release()
+
+    def _rest(self, seconds: float) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._bell.get(timeout=seconds)

@@ -11,8 +11,8 @@ import pytest
 from fastev import SummaryWriter, threads
 from fastev.arguments import stamp
 from fastev.kernels import numpy_kernel
-from fastev.pipeline.entries import Barrier
 from fastev.pipeline.jobs import Job, prepare_together
+from fastev.pipeline.outgoing import Barrier
 from tests import readers
 from tests.kernels.oracle import expected_buckets
 

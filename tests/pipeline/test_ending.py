@@ -43,22 +43,19 @@ def test_everything_is_written_without_close(tmp_path, ending):
     assert readers.histograms(tmp_path)["h"][0][1].num == 3_000_000
 
 
-@pytest.mark.parametrize("frozen", ["anywhere", "after handing over", "with the lock"])
+@pytest.mark.parametrize("frozen", ["anywhere", "after handing over"])
 def test_logging_from_exit_hooks_and_destructors(tmp_path, frozen):
     code = """
         import atexit, sys, time
 
         @atexit.register  # Runs after ours.
         def late():
-            outbox = writer._pipeline._outbox
+            worker = writer._pipeline._storer.worker
             if sys.argv[2] == "after handing over":
                 # With globals of its own, or the sleeping thread would keep `trainer` alive.
-                names = {"add": outbox.add, "sleep": time.sleep, "ended": sys.is_finalizing}
-                linger = "any(hasattr(e, 'passed') for e in es) and not ended() and sleep(60)"
-                outbox.add = eval(f"lambda es: (add(es), {linger})", names)
+                names = {"wake": worker.wake, "sleep": time.sleep, "ended": sys.is_finalizing}
+                worker.wake = eval("lambda: (wake(), ended() or sleep(60))", names)
             writer.add_scalar("a", 1, 1)
-            if sys.argv[2] == "with the lock":
-                outbox._lock.acquire()
 
         from fastev import SummaryWriter
         writer = SummaryWriter(sys.argv[1])

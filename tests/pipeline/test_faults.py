@@ -54,7 +54,7 @@ def test_a_failed_write_is_retried_in_the_background(tmp_path, device, cause):
 def test_close_does_not_give_up_on_a_failure_from_before_it(tmp_path):
     code = """
         writer = SummaryWriter(run, strict=True)
-        store, failed = writer._pipeline._outbox.store, threading.Event()
+        store, failed = writer._pipeline._storer.store, threading.Event()
 
         def slow_to_report(*arguments, append=store.append):
             try:
