@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST_PYTHON ?= 3.10
-NEWEST_PYTHON ?= 3.13
+NEWEST_PYTHON ?= 3.14
+FREE_THREADED_PYTHON ?= 3.14t
 
 .PHONY: demo test lint test-matrix test-tensorflow bench bench-peers screenshots proto
 
@@ -16,18 +17,25 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The core, without torch, at both ends of what is supported.
-MATRIX_RUN := $(BIN)/uv run --no-project --isolated --with-editable . \
-	--with pytest,pytest-timeout,hypothesis,tensorboard
-MATRIX_TESTS := python -m pytest -q -p no:cacheprovider -k 'not torch and not numba' \
-	tests/test_writer.py tests/test_golden.py tests/test_directories.py \
-	tests/kernels/test_exactness.py tests/format tests/pipeline \
-	--ignore tests/pipeline/test_remote.py
+# The core, without torch, at both ends of what is supported and without the GIL. TensorBoard's
+# readers do not use grpcio, which would have to be compiled for free-threaded Python. With
+# context-aware warnings, which are on there, pytest would not see those of other threads.
+matrix-oldest: MATRIX_PYTHON = $(OLDEST_PYTHON)
+matrix-oldest: MATRIX_PINS = 'numpy==1.26.*' 'protobuf==4.25.*' 'crc32c==2.4' 'setuptools<80'
+matrix-newest: MATRIX_PYTHON = $(NEWEST_PYTHON)
+matrix-free-threaded: MATRIX_PYTHON = $(FREE_THREADED_PYTHON)
 
-test-matrix: .venv/installed
-	$(MATRIX_RUN) --python $(OLDEST_PYTHON) --with 'numpy==1.26.*' --with 'protobuf==4.25.*' \
-		--with 'crc32c==2.4' --with 'setuptools<80' $(MATRIX_TESTS)
-	$(MATRIX_RUN) --python $(NEWEST_PYTHON) --upgrade $(MATRIX_TESTS)
+test-matrix: matrix-oldest matrix-newest matrix-free-threaded
+
+matrix-%: .venv/installed
+	$(BIN)/uv venv -q --clear --python $(MATRIX_PYTHON) .venv-$@
+	echo grpcio | $(BIN)/uv pip install -q --python .venv-$@ --upgrade --excludes - \
+		-e . pytest pytest-timeout hypothesis tensorboard $(MATRIX_PINS)
+	.venv-$@/bin/python -X context_aware_warnings=0 -m pytest -q -p no:cacheprovider \
+		-k 'not torch and not numba' \
+		tests/test_writer.py tests/test_golden.py tests/test_directories.py \
+		tests/kernels/test_exactness.py tests/format tests/pipeline \
+		--ignore tests/pipeline/test_remote.py
 
 test-tensorflow: .venv-tensorflow/installed
 	KERAS_BACKEND=tensorflow .venv-tensorflow/bin/pytest -q \

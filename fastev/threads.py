@@ -1,6 +1,7 @@
 """fastev's own threads."""
 
 import contextlib
+import contextvars
 import sys
 import threading
 from collections.abc import Callable
@@ -17,10 +18,15 @@ _local = threading.local()
 def start_thread(
     name: str, target: Callable[..., object], *args: object
 ) -> threading.Thread | None:
-    """Start a daemon thread, or return None where Python cannot, as while it shuts down."""
+    """Start a daemon thread, or return None where Python cannot, as while it shuts down.
+
+    Its context is empty. Free-threaded Python would give it the caller's, and so for good any
+    filter of warnings that the caller has set for a moment.
+    """
     if sys.is_finalizing():
         return None
-    thread = threading.Thread(target=target, args=args, name=_PREFIX + name, daemon=True)
+    run = contextvars.Context().run
+    thread = threading.Thread(target=run, args=(target, *args), name=_PREFIX + name, daemon=True)
     try:
         thread.start()
     except RuntimeError:

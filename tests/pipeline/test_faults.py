@@ -261,6 +261,23 @@ def test_one_unusable_sub_run_costs_no_other(tmp_path):
     assert steps(tmp_path) == steps(tmp_path / "loss_good", "loss") == [0, 1, 2]
 
 
+def test_a_passing_filter_of_warnings_does_not_stay_with_the_background(tmp_path):
+    code = """
+        import shutil, warnings
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            writer = SummaryWriter(run)
+            log(writer, [0])
+            writer.flush()
+        shutil.rmtree(run)
+        log(writer, [1])
+        writer.flush()
+        print(warned("deleted"))
+    """
+    free_threaded = {"PYTHON_CONTEXT_AWARE_WARNINGS": "1", "PYTHON_THREAD_INHERIT_CONTEXT": "1"}
+    assert script(tmp_path, code, env=free_threaded).stdout == "1\n"
+
+
 def test_warnings_as_errors_stop_nothing(tmp_path):
     code = """
         import warnings
