@@ -54,7 +54,7 @@ def test_a_failed_write_is_retried_in_the_background(tmp_path, device, cause):
 def test_close_does_not_give_up_on_a_failure_from_before_it(tmp_path):
     code = """
         writer = SummaryWriter(run, strict=True)
-        store, failed = writer._pipeline._outbox.store, threading.Event()
+        store, failed = writer._pipeline._storer.store, threading.Event()
 
         def slow_to_report(*arguments, append=store.append):
             try:
@@ -259,6 +259,23 @@ def test_one_unusable_sub_run_costs_no_other(tmp_path):
     first, last = (str(warning.message) for warning in caught)
     assert "'loss_bad'" in first and "3 events" in last
     assert steps(tmp_path) == steps(tmp_path / "loss_good", "loss") == [0, 1, 2]
+
+
+def test_a_passing_filter_of_warnings_does_not_stay_with_the_background(tmp_path):
+    code = """
+        import shutil, warnings
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            writer = SummaryWriter(run)
+            log(writer, [0])
+            writer.flush()
+        shutil.rmtree(run)
+        log(writer, [1])
+        writer.flush()
+        print(warned("deleted"))
+    """
+    free_threaded = {"PYTHON_CONTEXT_AWARE_WARNINGS": "1", "PYTHON_THREAD_INHERIT_CONTEXT": "1"}
+    assert script(tmp_path, code, env=free_threaded).stdout == "1\n"
 
 
 def test_warnings_as_errors_stop_nothing(tmp_path):
