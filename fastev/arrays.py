@@ -36,8 +36,8 @@ def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
 
 
 def is_dtensor(value: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    """By its interface, since the class has moved between versions of torch."""
+    return hasattr(value, "placements") and hasattr(value, "device_mesh") and is_tensor(value)
 
 
 def describe(value: object) -> str:

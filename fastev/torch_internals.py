@@ -1,18 +1,491 @@
-"""Every private name of torch that fastev uses, and what is done where it is missing."""
+"""Every private name of torch that fastev uses, every patch of torch, and what versions differ in.
+
+Each name is a string here, beside what happens if torch lacks it. Nothing raises in a user's
+forward pass for want of one, and a value that cannot be right is left out with a warning.
+`tests/hooks/test_torch_internals.py` hides each name in turn, and finds any that is used elsewhere.
+
+Importing this file works on any torch 2, and does not import the compiler, which takes seconds.
+"""
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
+import importlib
+import inspect
+import re
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any, Protocol
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+OLDEST = (2, 4)
+
+_ABSENT: Any = object()
 
 
-def without_autocast() -> contextlib.AbstractContextManager[object]:
-    """A block whose operations keep their dtypes."""
-    return torch._C._DisableAutocast()
+class Unsupported(RuntimeError):
+    """This torch, or this use of it, does not let fastev do something. The message says what."""
 
 
-def without_modes() -> contextlib.AbstractContextManager[object]:
-    """A block that no dispatch mode sees, so that its tensors are real."""
-    return _disable_current_modes()
+def version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+
+
+def require_version(feature: str) -> None:
+    if version() < OLDEST:
+        raise Unsupported(
+            f"{feature} needs torch {OLDEST[0]}.{OLDEST[1]} or later, and this is "
+            f"{torch.__version__}; the writer's own methods work without it"
+        )
+
+
+@functools.cache
+def _find(path: str) -> Any:
+    """What "module:attribute" stands for, or None."""
+    module, _, attributes = path.partition(":")
+    try:
+        return functools.reduce(getattr, attributes.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return None
+
+
+def _lacking(*paths: str, of: object = None, attributes: Iterable[str] = ()) -> str:
+    """A clause that names what is missing of these, or "" if nothing is."""
+    names = [path.replace(":", ".") for path in paths if _find(path) is None]
+    names += [f"{type(of).__name__}.{name}" for name in attributes if not hasattr(of, name)]
+    if not names:
+        return ""
+    return f"torch {torch.__version__} lacks {', '.join(names)}; try a newer fastev"
+
+
+def callers() -> Iterator[FrameType]:
+    """This thread's frames, from the inside out."""
+    frame = inspect.currentframe()
+    while frame is not None and (frame := frame.f_back) is not None:
+        yield frame
+
+
+# Autocast and dispatch modes
+
+_NO_AUTOCAST = "torch._C:_DisableAutocast"
+_NO_MODES = "torch.utils._python_dispatch:_disable_current_modes"
+_TOP_MODE = "torch.utils._python_dispatch:_get_current_dispatch_mode"
+_POP_MODE = "torch.utils._python_dispatch:_pop_mode_temporarily"
+_no_autocast, _no_modes = _find(_NO_AUTOCAST), _find(_NO_MODES)
+_top_mode, _pop_mode = _find(_TOP_MODE), _find(_POP_MODE)
+
+
+def without_autocast() -> AbstractContextManager[object]:
+    """A block whose operations keep their dtypes. Missing: the slower, public switch is used."""
+    block: AbstractContextManager[object] = (_no_autocast or _without_public_autocast)()
+    return block
+
+
+@contextlib.contextmanager
+def _without_public_autocast() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device_type in ("cpu", "cuda", "mps", "xpu"):
+            known = torch.amp.is_autocast_available(device_type)
+            if known and torch.is_autocast_enabled(device_type):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
+
+
+def without_modes() -> AbstractContextManager[object]:
+    """A block that no dispatch mode sees, so that its tensors are real. Missing: modes see it."""
+    block: AbstractContextManager[object] = (_no_modes or contextlib.nullcontext)()
+    return block
+
+
+def lift_user_modes(until: contextlib.ExitStack) -> None:
+    """Set aside the dispatch modes, but for torch's own, which make fake and traced tensors.
+
+    Missing: the modes stay, and `why_no_module_hooks` keeps fastev out of the forward pass.
+    """
+    while _top_mode and _pop_mode and (mode := _top_mode()) and not _is_torchs_own(mode):
+        until.enter_context(_pop_mode())
+
+
+def _is_torchs_own(mode: Any) -> bool:
+    """Either sign is enough. torch 2.4 has only the first."""
+    return hasattr(mode, "_mode_key") or bool(getattr(mode, "is_infra_mode", bool)())
+
+
+# Modules
+
+
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Missing: a child with two names in one parent is known only by the first."""
+    found = getattr(module, "_modules", None)
+    return dict(module.named_children()) if found is None else found
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """Missing: the slower, public method is used."""
+    found = getattr(module, "_parameters", None)
+    return dict(module.named_parameters("", False, False)) if found is None else found
+
+
+COMPILED_CHILD = "_orig_mod"
+WRAPPED_CHILDREN = (COMPILED_CHILD, "_checkpoint_wrapped_module")
+"""What wrappers call the module inside them. Missing: tags include torch's new name for it."""
+
+
+# What a hook on a module must know. Missing: no hooks, so no activations, and one warning.
+
+_BACKWARD_ID = "torch._C:_current_graph_task_id"
+_FORWARD_AD_ON = "torch._C:_is_fwd_grad_enabled"
+_TREE_MAP = "torch.utils._pytree:tree_map"
+_TABLE, _MORE_TABLES = "hooks_dict_ref", "extra_dict_ref"
+_backward_id, _forward_ad_on = _find(_BACKWARD_ID), _find(_FORWARD_AD_ON)
+_jit_tracing = _find("torch._C:_is_tracing") or _find("torch.jit:is_tracing")
+
+
+@functools.cache
+def why_no_module_hooks() -> str:
+    """Empty if hooks are safe. Otherwise the other functions of this section must not be called."""
+    handle = RemovableHandle(collections.OrderedDict())
+    needed = _BACKWARD_ID, _FORWARD_AD_ON, _TOP_MODE, _POP_MODE
+    return _lacking(*needed, of=handle, attributes=(_TABLE, _MORE_TABLES))
+
+
+def why_no_capture() -> str:
+    return why_no_module_hooks() or _lacking(_TREE_MAP)
+
+
+def recomputing() -> bool:
+    """Whether a forward pass is being repeated inside backward, as checkpointing does."""
+    return bool(_backward_id() != -1)
+
+
+def in_autograd_function() -> bool:
+    """Such a function, unlike `no_grad`, also turns forward-mode differentiation off."""
+    return not (_forward_ad_on() or torch.is_inference_mode_enabled())
+
+
+def map_registered(change: Callable[[Any], Any], value: Any) -> Any:
+    """Change the contents of a container that a library has taught torch to open."""
+    return _find(_TREE_MAP)(lambda part: part if part is value else change(part), value)
+
+
+def eager_only(hook: Callable[..., None], traced: Callable[[], None]) -> Callable[..., None]:
+    """A hook that is left out of all traces. `traced` is called if `torch.compile` meets it."""
+
+    def notice() -> None:
+        if not _exporting():
+            traced()
+
+    # What `torch.compiler.assume_constant_result` does, without importing the compiler: `notice`
+    # is called while tracing, and leaves nothing in the graph. Missing: `notice` is traced too.
+    vars(notice)["_dynamo_marked_constant"] = True
+
+    def run(*args: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            notice()
+        elif not (_jit_tracing() or _exporting()):
+            hook(*args)
+
+    return run
+
+
+def _called_by_export() -> bool:
+    return any(frame.f_globals.get("__name__") == "torch.export" for frame in callers())
+
+
+# The public function came in 2.7, where it does not yet cover a strict export.
+_exporting = (version() >= (2, 8) and _find("torch.compiler:is_exporting")) or _called_by_export
+
+
+class HiddenHooks:
+    """A patch of modules' tables of hooks, so that copies, pickles and traces leave these out.
+
+    Both `pickle` and `copy` look for `__reduce_ex__` on the instance. So while one of these hooks
+    is in a table, which is an `OrderedDict`, the table describes itself without it.
+
+    The compiler guards on the hooks that it traces, so that like blocks could no longer share their
+    code, and never looks for hooks that come later. So these can be taken out while it traces.
+    """
+
+    def __init__(self) -> None:
+        self.places: list[tuple[dict[int, Any], int]] = []
+
+    def add(self, handle: RemovableHandle) -> None:
+        for reference in (getattr(handle, _TABLE), *getattr(handle, _MORE_TABLES)):
+            if handle.id in (table := reference()):
+                self.places.append((table, handle.id))
+                reducer = functools.partial(_without, table, set())
+                vars(table).setdefault("__reduce_ex__", reducer).args[1].add(handle.id)
+
+    def remove(self) -> None:
+        while self.places:
+            table, key = self.places.pop()
+            table.pop(key, None)
+            hidden = vars(table)["__reduce_ex__"].args[1]
+            hidden.discard(key)
+            if not hidden:
+                del vars(table)["__reduce_ex__"]
+
+    def evade_compiler(self) -> None:
+        """Be absent whenever `torch.compile` traces. This imports the compiler.
+
+        Missing: the hooks are traced, which adds nothing to the graph but may compile it again.
+        """
+        handler = _find("torch._dynamo.callback:callback_handler")
+        config = _find("torch:_dynamo.config") if handler else None
+        registered = getattr(handler, "start_callbacks", None)
+        on_start = getattr(handler, "register_start_callback", None)
+        on_end = getattr(handler, "register_end_callback", None)
+        if registered is None or not (on_start and on_end):
+            return
+        if getattr(config, "skip_nnmodule_hook_guards", False):
+            _evading.add(self)
+            if _take_out not in registered:  # A reset forgets it.
+                on_start(_take_out)
+                on_end(_put_back)
+
+
+_evading: weakref.WeakSet[HiddenHooks] = weakref.WeakSet()
+_taken_out: list[tuple[dict[int, Any], int, Any]] = []
+
+
+def _without(table: dict[int, Any], hidden: set[int], protocol: int) -> tuple[Any, ...]:
+    others = [item for item in table.items() if item[0] not in hidden]
+    return collections.OrderedDict, (), None, None, iter(others)
+
+
+def _take_out(*_: object) -> None:
+    for hooks in _evading:
+        present = [(table, key) for table, key in hooks.places if key in table]
+        _taken_out.extend((table, key, table.pop(key)) for table, key in present)
+
+
+def _put_back(*_: object) -> None:
+    for table, key, value in _taken_out:
+        table[key] = value
+    _taken_out.clear()
+
+
+# The compiler
+
+_SET_STANCE = "torch.compiler:set_stance"  # Since 2.6.
+
+
+def compiler_loaded() -> bool:
+    """If not, nothing is compiled, and the seconds that importing it takes can be saved."""
+    return "torch._dynamo" in sys.modules
+
+
+def why_not_eager() -> str:
+    """Empty if `force_eager` works. Otherwise nothing is seen inside compiled code."""
+    if version() < (2, 6):
+        return f"that needs torch 2.6 or later, and this is {torch.__version__}"
+    return _lacking(_SET_STANCE)
+
+
+def force_eager() -> AbstractContextManager[object]:
+    """A block in which compiled code runs eagerly, in the whole process, if torch can do that."""
+    stance = _find(_SET_STANCE)
+    return stance("force_eager") if stance else contextlib.nullcontext()
+
+
+def any_compiled(modules: Iterable[nn.Module]) -> bool:
+    """Whether one of the modules, or its `forward`, has been given to `torch.compile`.
+
+    Missing: that shows when a hook is traced, or else as a logged step without activations.
+    """
+    return compiler_loaded() and any(
+        COMPILED_CHILD in children(module)
+        or getattr(module, "_compiled_call_impl", None) is not None
+        or _is_compiled(inspect.getattr_static(module, "forward"))
+        for module in modules
+    )
+
+
+def _is_compiled(function: object) -> bool:
+    disabled = getattr(function, "_torchdynamo_disable", False)
+    return hasattr(function, "_torchdynamo_orig_callable") and not disabled
+
+
+def called_through_compile() -> bool:
+    """Whether this thread is inside something that would run compiled but for `force_eager`.
+
+    Missing: as for `any_compiled`.
+    """
+    wrapper = "compile_wrapper" if version() >= (2, 8) else "_fn"
+    return any(
+        frame.f_code.co_name == wrapper
+        and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+        for frame in callers()
+    )
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, at a fraction of its cost where nothing is being compiled.
+
+    Missing: the full cost. So too before 2.8, where each call of the getter drops a reference to
+    its result, and the interpreter aborts once None has no more.
+    """
+    disabled: Callable[..., Any] = torch.compiler.disable(function)
+    compiler = _find("torch._C:_dynamo.eval_frame.get_eval_frame_callback")
+    if compiler is None or version() < (2, 8):
+        return disabled
+    compiling = torch.compiler.is_dynamo_compiling
+
+    def run(*args: Any) -> Any:
+        return disabled(*args) if compiling() or compiler() else function(*args)
+
+    return run
+
+
+# Loss scaling
+
+
+class ScalerListener(Protocol):
+    def scaler_called(self, scaler: Any, optimizer: Any) -> Callable[[], None] | None:
+        """Called before `step` and `unscale_`. What it returns is called after `step`."""
+
+
+_listeners: weakref.WeakSet[ScalerListener] = weakref.WeakSet()
+_wrappers: dict[str, Any] = {}
+_unscaled: set[int] = set()  # The optimizers that have had `unscale_` since their last step.
+_stepping: set[int] = set()  # Those that are inside `GradScaler.step`.
+
+
+def listen_to_scalers(listener: ScalerListener) -> None:
+    """A patch of `GradScaler.step` and `unscale_`, for as long as anything listens."""
+    _listeners.add(listener)
+    for name, wrap in (("step", _heard_step), ("unscale_", _heard_unscale)):
+        if name not in _wrappers:
+            method = getattr(torch.amp.GradScaler, name)
+            _wrappers[name] = functools.wraps(method)(wrap(method))
+            setattr(torch.amp.GradScaler, name, _wrappers[name])
+
+
+def stop_listening(listener: ScalerListener) -> None:
+    _listeners.discard(listener)
+    if not _listeners:
+        _unscaled.clear()
+        for name, wrapper in list(_wrappers.items()):
+            if getattr(torch.amp.GradScaler, name) is wrapper:  # Ours stays if it is wrapped.
+                setattr(torch.amp.GradScaler, name, _wrappers.pop(name).__wrapped__)
+
+
+def _heard_step(method: Callable[..., Any]) -> Callable[..., Any]:
+    def step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_enabled():
+            return method(self, optimizer, *args, **kwargs)
+        afterwards = [listener.scaler_called(self, optimizer) for listener in _listeners]
+        _stepping.add(id(optimizer))
+        try:
+            result = method(self, optimizer, *args, **kwargs)
+        finally:
+            _stepping.discard(id(optimizer))
+            _unscaled.discard(id(optimizer))
+        for call in filter(None, afterwards):
+            call()
+        return result
+
+    return step
+
+
+def _heard_unscale(method: Callable[..., Any]) -> Callable[..., Any]:
+    def unscale_(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.is_enabled():
+            _unscaled.add(id(optimizer))
+            for listener in _listeners:
+                listener.scaler_called(self, optimizer)
+        return method(self, optimizer, *args, **kwargs)
+
+    return unscale_
+
+
+def loss_scale(scaler: Any) -> torch.Tensor | None:
+    """Missing: the public method is used, which waits for the device."""
+    scale: torch.Tensor | None = getattr(scaler, "_scale", _ABSENT)
+    return torch.tensor(scaler.get_scale()) if scale is _ABSENT else scale
+
+
+def gradient_scale(optimizer: Any) -> torch.Tensor | None:
+    """What the gradients are still multiplied by, as an optimizer that unscales them steps.
+
+    Missing: `Unsupported`. Either sign of such an optimizer is enough.
+    """
+    scale: torch.Tensor | None = getattr(optimizer, "grad_scale", _ABSENT)
+    if scale is not _ABSENT:
+        return scale
+    if id(optimizer) in _stepping - _unscaled and (
+        getattr(optimizer, "_step_supports_amp_scaling", False) or optimizer.defaults.get("fused")
+    ):
+        raise Unsupported(
+            f"watch leaves out the gradients, since {type(optimizer).__name__} unscales them by "
+            "itself and does not show by how much; call scaler.unscale_(optimizer) before the step"
+        )
+    return None
+
+
+# Many ranks
+
+
+def group_store(group: Any) -> Any:
+    """The key-value store of a process group. Missing: None, so ranks meet with no handshake."""
+    find = _find("torch.distributed.distributed_c10d:_get_process_group_store")
+    return find(group) if find else None
+
+
+def dtensor_module() -> Any:
+    """Where `DTensor` and its placements are. They became public in 2.5."""
+    name = "torch.distributed.tensor" if version() >= (2, 5) else "torch.distributed._tensor"
+    return importlib.import_module(name)
+
+
+# The graph of a model. Missing: no graph, and a warning.
+
+_DISPATCH_MODE = "torch.utils._python_dispatch:TorchDispatchMode"
+_BY_IDENTITY = "torch.utils.weak:WeakIdKeyDictionary"
+_VIEWED, _BUFFERS = "_base", "_buffers"
+
+
+def why_no_graph(model: nn.Module) -> str:
+    reason = _lacking(_DISPATCH_MODE, _BY_IDENTITY, of=torch.empty(0), attributes=[_VIEWED])
+    return reason or _lacking(of=model, attributes=[_BUFFERS])
+
+
+def intercepting_kernels(call: Callable[..., Any]) -> AbstractContextManager[object]:
+    """A block in which each kernel is run by `call(kernel, args, kwargs)`."""
+
+    class Mode(_find(_DISPATCH_MODE)):  # type: ignore[misc]
+        def __torch_dispatch__(
+            self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return call(func, args, kwargs or {})
+
+    return Mode()
+
+
+def suspending(mode: object) -> AbstractContextManager[object]:
+    """A block without this mode, if it is the innermost. Missing: the mode stays."""
+    innermost = _top_mode and _pop_mode and _top_mode() is mode
+    return _pop_mode() if innermost else contextlib.nullcontext()
+
+
+def weak_tensor_dict() -> Any:
+    """A mapping that compares tensors by identity, and keeps none alive."""
+    return _find(_BY_IDENTITY)()
+
+
+def viewed(tensor: torch.Tensor) -> Any:
+    """What the tensor is a view of, or None."""
+    return getattr(tensor, _VIEWED)
+
+
+def buffer_table(module: nn.Module) -> Any:
+    """The module's own buffers, those that are None included. Changing it changes the module."""
+    return getattr(module, _BUFFERS)

@@ -10,22 +10,26 @@ import torch
 from torch import nn
 
 from fastev import nested
-from fastev.hooks.attach import Hooks, recomputing
-from fastev.hooks.compiled import Eager, any_compiled, called_through_compile
+from fastev.hooks.attach import Hooks
+from fastev.hooks.eager import Eager
 from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.passes import Passes
 from fastev.hooks.selection import Place, Selector, pick_modules, places
 from fastev.hooks.sheet import ACTIVATIONS, Entry, Key, Sheet
+from fastev.torch_internals import (
+    any_compiled,
+    called_through_compile,
+    recomputing,
+    why_no_module_hooks,
+    why_not_eager,
+)
 
 MAX_CALLS = 16
 """How many calls of one module in a pass get a tag each. Later ones merge into the last."""
 
 _FUSABLE = nn.TransformerEncoderLayer
 _CURVES = {nn.ReLU: "relu", nn.ReLU6: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
-_COMPILED = (
-    "this model is compiled, so watch logs its weights and gradients only; pass activations=True "
-    "to run logged steps eagerly and get activations too, or activations=False to silence this"
-)
+_COMPILED = "this model is compiled, so watch logs its weights and gradients only"
 
 
 class Activations:
@@ -51,6 +55,9 @@ class Activations:
         self._fused: list[nn.Module] = []
         self._compiled: bool | None = None  # A model may be compiled after `watch` is called.
         self._eager = Eager()
+        if self._selection and (reason := why_no_module_hooks()):
+            boundary.warn_once(f"watch logs no activations: {reason}")
+            self._selection = ()
 
     def collect(self, training: Sheet | None, everything: Sheet | None) -> None:
         """Set the sheets to add to, and attach or remove the hooks to suit."""
@@ -71,19 +78,27 @@ class Activations:
         """Say why a logged step had no activations."""
         if not self._selection or self._gives_way_to_compiler(self._model.modules()):
             return
+        reason = why_not_eager()
         self._boundary.warn_once(
             "watch saw no activations in a logged step. It takes them from passes that begin in "
             "train() mode with gradients on, and from compiled code only with activations=True"
+            + (reason and f", but {reason}")
         )
         if self._compiled is False:
             self._compiled = None
 
     def _gives_way_to_compiler(self, modules: Iterable[nn.Module]) -> bool:
-        """Note whether the model is compiled, which ends the default activations."""
+        """Note whether the model is compiled, which ends activations unless it can run eagerly."""
         if self._hooks.traced or any_compiled(modules):
             self._compiled = True
-            if not self._explicit:
-                self._boundary.warn_once(_COMPILED)
+            if (reason := why_not_eager()) or not self._explicit:
+                self._boundary.warn_once(
+                    f"{_COMPILED}. To log activations it must run eagerly, but {reason}; pass "
+                    "activations=False to silence this"
+                    if reason
+                    else f"{_COMPILED}; pass activations=True to run logged steps eagerly and get "
+                    "activations too, or activations=False to silence this"
+                )
                 self.close()
         return not self._selection
 

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map
 
-from fastev import nested
+from fastev import nested, torch_internals
 from fastev.arguments import positive_int
-from fastev.hooks.attach import Hooks, recomputing
-from fastev.hooks.compiled import Eager, compiler_loaded
+from fastev.diagnostics import warn
+from fastev.hooks.attach import Hooks
+from fastev.hooks.eager import Eager
 from fastev.hooks.error_boundary import unobserved
 from fastev.hooks.selection import Selection, checked_model, pick_modules, places, selectors
+from fastev.torch_internals import recomputing
 
 
 class Call(NamedTuple):
@@ -31,8 +32,8 @@ class Call(NamedTuple):
 class Captured:
     """One module's last calls, oldest first. `inputs`, `output` and `kwargs` are the latest's."""
 
-    def __init__(self, name: str, keep: int) -> None:
-        self._name = name
+    def __init__(self, name: str, keep: int, absence: str) -> None:
+        self._name, self._absence = name, absence
         self._calls: collections.deque[Call] = collections.deque(maxlen=keep)
         self._entered: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
 
@@ -57,7 +58,7 @@ class Captured:
 
     def _latest(self) -> Call:
         if not self._calls:
-            raise LookupError(f"{self._name!r} was not called inside the capture block")
+            raise LookupError(f"{self._name!r} {self._absence}")
         return self._calls[-1]
 
 
@@ -69,13 +70,22 @@ def capture(
 
     `selection` is as `activations` in `watch`. Compiled code runs eagerly in the block.
     """
+    torch_internals.require_version("capture")
     keep = positive_int(keep, "keep")
     chosen = pick_modules(places(checked_model(model)), selectors(selection, "capture"), "capture")
-    seen = {name: Captured(name, keep) for name in chosen}
+    if reason := torch_internals.why_no_capture():
+        warn(f"capture keeps nothing: {reason}")
+        yield {name: Captured(name, keep, f"was not captured: {reason}") for name in chosen}
+        return
+    compiler_loaded = torch_internals.compiler_loaded()
+    absence = "was not called inside the capture block"
+    if compiler_loaded and (reason := torch_internals.why_not_eager()):
+        absence += f", unless by compiled code. To be seen that must run eagerly, but {reason}"
+    seen = {name: Captured(name, keep, absence) for name in chosen}
     hooks = Hooks()
     eager = Eager()
     try:
-        if compiler_loaded():
+        if compiler_loaded:
             eager.hold()
         for name, place in chosen.items():
             captured = seen[name]
@@ -86,6 +96,8 @@ def capture(
     finally:
         hooks.remove()
         eager.release()
+    if reason and (hooks.traced or torch_internals.any_compiled(model.modules())):
+        warn(f"capture sees nothing inside compiled code unless it runs eagerly, but {reason}")
 
 
 def _enter(captured: Captured, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -112,5 +124,4 @@ def _copied(value: Any) -> Any:
 def _copied_leaf(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
-    # A library may have taught torch to open its class.
-    return tree_map(lambda part: part if part is value else _copied(part), value)
+    return torch_internals.map_registered(_copied, value)

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 from fastev.diagnostics import warn
+from fastev.torch_internals import Unsupported, lift_user_modes
 
 _MOST_WARNINGS = 100
 
@@ -33,6 +33,8 @@ class ErrorBoundary:
         try:
             with unobserved():
                 yield
+        except Unsupported as error:
+            self.warn_once(str(error))
         except Exception as error:
             self.failed(what, error)
 
@@ -44,6 +46,5 @@ def unobserved() -> Iterator[None]:
     Selective checkpointing is such a mode, and expects the same operations when it recomputes.
     """
     with torch.no_grad(), contextlib.ExitStack() as hidden:
-        while (mode := _get_current_dispatch_mode()) and not mode.is_infra_mode():
-            hidden.enter_context(_pop_mode_temporarily())
+        lift_user_modes(hidden)
         yield

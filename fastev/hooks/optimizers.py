@@ -8,15 +8,14 @@ step from gradient accumulation, so while a watcher is open two methods of `Grad
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch.amp.grad_scaler import GradScaler
+import torch
 from torch.optim import Optimizer
 
 from fastev.arrays import describe
-from fastev.hooks.compiled import untraced
+from fastev.torch_internals import listen_to_scalers, loss_scale, stop_listening, untraced
 
 
 def checked_optimizers(given: Any) -> list[Optimizer]:
@@ -48,8 +47,7 @@ class Steps:
         ready: Callable[[Optimizer], None],
         done: Callable[[Optimizer], None],
     ) -> None:
-        self.scaler: GradScaler | None = None
-        """The loss scaler that is in use, once one has been seen."""
+        self._scaler: torch.amp.GradScaler | None = None
         self._ready, self._done = ready, done
         self._counts = dict.fromkeys(optimizers, 0)
         # A subclass that calls `super().step()` fires each hook twice.
@@ -62,15 +60,16 @@ class Steps:
             for optimizer in optimizers:
                 self._handles.append(optimizer.register_step_pre_hook(before))
                 self._handles.append(optimizer.register_step_post_hook(after))
-        _listeners.add(self)
-        _wrap_scaler()
+        listen_to_scalers(self)
 
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()
-        _listeners.discard(self)
-        if not _listeners:
-            _unwrap_scaler()
+        stop_listening(self)
+
+    def loss_scale(self) -> torch.Tensor | None:
+        """That of the scaler in use, once one has been seen."""
+        return None if self._scaler is None else loss_scale(self._scaler)
 
     def _before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -103,45 +102,15 @@ class Steps:
             self._counts[optimizer] += 1
             self._done(optimizer)
 
-    def saw_scaler(self, scaler: GradScaler, optimizer: Optimizer) -> int | None:
-        """Note the scaler, and return how often the optimizer has stepped if it is one of ours."""
-        if optimizer in self._counts or not self._counts:
-            self.scaler = scaler
-        return self._counts.get(optimizer)
+    def scaler_called(self, scaler: Any, optimizer: Any) -> Callable[[], None] | None:
+        """Note the scaler, and return what counts its step if the optimizer's hooks do not."""
+        optimizer = _unwrapped(optimizer)
+        count = self._counts.get(optimizer)
+        if count is not None or not self._counts:
+            self._scaler = scaler
+        return None if count is None else functools.partial(self._count_skipped, optimizer, count)
 
-    def count_if_skipped(self, optimizer: Optimizer, steps_before: int | None) -> None:
-        if steps_before is not None and self._counts[optimizer] == steps_before:
+    def _count_skipped(self, optimizer: Optimizer, steps_before: int) -> None:
+        if self._counts[optimizer] == steps_before:
             self._begun.add(optimizer)
             self._after(optimizer)
-
-
-_listeners: weakref.WeakSet[Steps] = weakref.WeakSet()
-_wrappers: dict[str, Any] = {}
-
-
-def _wrap_scaler() -> None:
-    for name in {"step", "unscale_"} - _wrappers.keys():
-        _wrappers[name] = _observed(getattr(GradScaler, name), steps=name == "step")
-        setattr(GradScaler, name, _wrappers[name])
-
-
-def _unwrap_scaler() -> None:
-    for name, wrapper in list(_wrappers.items()):
-        if getattr(GradScaler, name) is wrapper:  # Or else someone has wrapped ours, which stays.
-            setattr(GradScaler, name, _wrappers.pop(name).__wrapped__)
-
-
-def _observed(method: Callable[..., Any], steps: bool) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def observed(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_enabled():
-            return method(self, optimizer, *args, **kwargs)
-        inner = _unwrapped(optimizer)
-        counts = [(listener, listener.saw_scaler(self, inner)) for listener in _listeners]
-        result = method(self, optimizer, *args, **kwargs)
-        if steps:
-            for listener, count in counts:
-                listener.count_if_skipped(inner, count)
-        return result
-
-    return observed

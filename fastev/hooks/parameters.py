@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from fastev.arrays import is_dtensor
 from fastev.hooks.selection import Selector, pick_parameters, places
 from fastev.hooks.sheet import GRADS, UPDATES, WEIGHTS, Entry, Key, Sheet
+from fastev.torch_internals import gradient_scale
 
 _BATCH_VALUES = 1 << 24
 
@@ -36,7 +37,6 @@ class Parameters:
         """Add the weights and gradients that `optimizer` is about to use, or all of them."""
         weights = self._pick(self._weights)
         grads = weights if self._grads == self._weights else self._pick(self._grads)
-        scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales by itself.
         if optimizer is not None:
             owners = self._owners()
             # An optimizer that holds master copies of the parameters answers for the originals.
@@ -49,7 +49,7 @@ class Parameters:
                     (name, p, p.detach().clone()) for name, p in weights.items() if p.requires_grad
                 ]
         _add(sheet, ((Key(WEIGHTS, name), p) for name, p in weights.items()))
-        _add(sheet, _gradients(grads, scale))
+        _add(sheet, _gradients(grads, gradient_scale(optimizer) if grads else None))
 
     def take_rest(self, sheet: Sheet) -> None:
         """Add the weights that no optimizer has stepped."""

@@ -21,8 +21,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastev.hooks.compiled import callers
 from fastev.hooks.sheet import Sheet
+from fastev.torch_internals import callers, in_autograd_function
 
 
 @dataclasses.dataclass
@@ -97,7 +97,7 @@ class Passes:
 def _differentiated(args: tuple[Any, ...]) -> bool:
     if torch.is_grad_enabled():
         return True
-    # Reentrant checkpointing runs inside an `autograd.Function`, which, unlike `no_grad`, also
-    # turns forward-mode differentiation off.
-    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return in_function and any(isinstance(a, torch.Tensor) and a.requires_grad for a in args)
+    # Reentrant checkpointing runs inside an `autograd.Function`, where gradients are off.
+    return in_autograd_function() and any(
+        isinstance(a, torch.Tensor) and a.requires_grad for a in args
+    )

@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import datetime
-import sys
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import nn
 
 from fastev.arrays import describe, is_dtensor
+from fastev.torch_internals import group_store
 
 HANDSHAKE_SECONDS = 120.0
 
@@ -60,7 +60,8 @@ def carries(group: dist.ProcessGroup, device_type: str) -> bool:
 
 def _handshake(group: dist.ProcessGroup) -> None:
     """Through the store, since a collective that one rank misses would pair with the user's."""
-    store = dist.distributed_c10d._get_process_group_store(group)
+    if (store := group_store(group)) is None:
+        return
     keys = [f"fastev/{_meetings[group.group_name]}/{rank}" for rank in range(group.size())]
     store.set(keys[group.rank()], "")
     try:
@@ -80,8 +81,8 @@ def _handshake(group: dist.ProcessGroup) -> None:
 
 def _tensor_parallel_ranks(model: nn.Module) -> list[int]:
     """Those along the mesh's last dimension, unless FSDP accounts for all the sharding."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    by_fsdp = fsdp is not None and any(isinstance(m, fsdp.FSDPModule) for m in model.modules())
+    # The methods of `FSDPModule`, a class that has moved between versions.
+    by_fsdp = any(hasattr(m, "unshard") and hasattr(m, "reshard") for m in model.modules())
     parameters: list[Any] = [p for p in model.parameters() if is_dtensor(p)]
     for parameter in parameters:
         if sum(not place.is_replicate() for place in parameter.placements) > by_fsdp:

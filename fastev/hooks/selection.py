@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import nn
 
 from fastev.arrays import describe
+from fastev.torch_internals import WRAPPED_CHILDREN, children, own_parameters
 
 Selector: TypeAlias = bool | str | type[nn.Module]
 Selection: TypeAlias = Selector | Sequence[Selector]
@@ -19,7 +20,6 @@ Selection: TypeAlias = Selector | Sequence[Selector]
 ROOT_NAME = "output"
 """What stands for the model's own, empty path."""
 
-_WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _UNCALLED = (nn.ModuleList, nn.ModuleDict)
 _ACTIVATION_HOMES = ("torch.nn.modules.activation", "transformers.activations")
@@ -70,8 +70,12 @@ def _is_module_class(value: object) -> bool:
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:
-    names = ("module",) if isinstance(module, _PARALLEL) else _WRAPPED_AS
-    return next((module._modules[name] for name in names if name in module._modules), None)
+    names = ("module",) if isinstance(module, _PARALLEL) else WRAPPED_CHILDREN
+    inside = children(module)
+    for name in names:
+        if name in inside:
+            return inside[name]
+    return None
 
 
 def places(model: nn.Module) -> list[Place]:
@@ -84,7 +88,7 @@ def places(model: nn.Module) -> list[Place]:
         if (inner := _wrapped(place.module)) is not None:
             stack.append(Place(place.path, inner, place))
             continue
-        for name, child in reversed(place.module._modules.items()):
+        for name, child in reversed(children(place.module).items()):
             if child is not None and all(child is not p.module for p in place.lineage()):
                 stack.append(Place(_join(place.path, name), child, place))
     return found
@@ -119,7 +123,7 @@ def pick_modules(
     for place in real:
         if place.path in chosen:
             if isinstance(place.module, _UNCALLED):  # It has no output, so its members stand in.
-                chosen.update(_join(place.path, name) for name in place.module._modules)
+                chosen.update(_join(place.path, name) for name in children(place.module))
             else:
                 unique.setdefault(id(place.module), place)
     return {place.path or ROOT_NAME: place for place in unique.values()}
@@ -132,7 +136,7 @@ def pick_parameters(
     every = [
         (_join(place.path, name), parameter, place)
         for place in tree
-        for name, parameter in place.module._parameters.items()
+        for name, parameter in own_parameters(place.module).items()
         if parameter is not None
     ]
     chosen: set[int] = set()
@@ -175,11 +179,11 @@ def _is_activation(module: nn.Module) -> bool:
     kind = type(module)
     if any(base.__module__ in _ACTIVATION_HOMES for base in kind.__mro__):
         return True
-    return not module._modules and _ACTIVATION_NAME.search(kind.__name__) is not None
+    return not children(module) and _ACTIVATION_NAME.search(kind.__name__) is not None
 
 
 def _is_block(place: Place) -> bool:
-    if not place.module._modules or isinstance(place.module, _UNCALLED):
+    if not children(place.module) or isinstance(place.module, _UNCALLED):
         return False
     holder = next(p.module for p in place.lineage() if p.path != place.path)
     if isinstance(holder, _UNCALLED):
@@ -193,9 +197,9 @@ def _is_block(place: Place) -> bool:
 def _is_layer(module: nn.Module) -> bool:
     if isinstance(module, nn.ParameterList | nn.ParameterDict):
         return False
-    if isinstance(module, nn.MultiheadAttention) or "parametrizations" in module._modules:
+    if isinstance(module, nn.MultiheadAttention) or "parametrizations" in children(module):
         return True
-    return bool(module._parameters) and not module._modules
+    return bool(own_parameters(module)) and not children(module)
 
 
 def _no_match(what: str, part: Selector, names: list[str], among: list[Place]) -> ValueError:

@@ -32,6 +32,7 @@ from fastev.kernels.torch_kernel import STATISTICS, DeviceValues, Plan
 from fastev.pipeline.jobs import Output
 from fastev.recording import Recorder
 from fastev.settings import forced_kernel
+from fastev.torch_internals import dtensor_module
 
 _WIDTH = Plan(DEFAULT, zoom=True).width
 
@@ -171,8 +172,7 @@ def _summed(entries: list[tuple[Key, Any]]) -> list[Entry]:
         layouts.setdefault(layout, []).append((key, tensor))
     done = []
     for (mesh, placements, _), members in layouts.items():
-        from torch.distributed.tensor import DTensor, Replicate
-
+        DTensor, Replicate = dtensor_module().DTensor, dtensor_module().Replicate
         shards = [tensor.to_local().reshape(-1) for _, tensor in members]
         pending = [place if place.is_partial() else Replicate() for place in placements]
         total = DTensor.from_local(torch.cat(shards), mesh, pending).full_tensor()

@@ -31,6 +31,7 @@ from fastev.hooks.schedule import Schedule
 from fastev.hooks.selection import Selection, checked_model, pick_modules, places, selectors
 from fastev.hooks.shards import SharedSheet
 from fastev.hooks.sheet import LOSS_SCALE, BlankSheet, Key, LocalSheet, Sheet
+from fastev.torch_internals import require_version
 from fastev.writer import SummaryWriter
 
 
@@ -67,6 +68,7 @@ def watch(
         distributed: Whether all ranks, or those of a process group, merge their values. Each of
             them must then call `watch`. By default they do if the model holds DTensors.
     """
+    require_version("watch")
     model = checked_model(model)
     if writer is not None and not isinstance(writer, SummaryWriter):
         raise TypeError(f"writer must be a fastev.SummaryWriter, got {describe(writer)}")
@@ -252,9 +254,9 @@ class Watcher:
 
     def _take(self, period: _Period, optimizer: Optimizer | None) -> None:
         sheet = period.latest[optimizer] = self._new_sheet()
-        self._parameters.take(sheet, optimizer)
-        if (scale := getattr(self._steps.scaler, "_scale", None)) is not None:
+        if (scale := self._steps.loss_scale()) is not None:
             sheet.add([(Key(LOSS_SCALE, ""), scale)])
+        self._parameters.take(sheet, optimizer)
 
     def _publish(self, period: _Period) -> None:
         output = self._output

@@ -15,11 +15,12 @@ import keras
 
 from fastev.arguments import stamp
 from fastev.arrays import is_tensor
-from fastev.hooks.attach import Hooks, recomputing
+from fastev.hooks.attach import Hooks
 from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.health import Reporter
 from fastev.hooks.sheet import ACTIVATIONS, GRADS, Key, LocalSheet
 from fastev.integrations._keras_weights import named_layers, named_weights
+from fastev.torch_internals import recomputing
 from fastev.writer import SummaryWriter
 
 

@@ -16,10 +16,8 @@ from typing import Any
 import torch
 from torch.nn.modules import module as modules
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.weak import WeakIdKeyDictionary
 
-from fastev import nested
+from fastev import nested, torch_internals
 from fastev.summaries.graphs import Names, Node
 
 _IN_PLACE = {"__setitem__"} | {
@@ -40,8 +38,8 @@ def trace_graph(
     with contextlib.ExitStack() as stack:
         stack.enter_context(modules.register_module_forward_pre_hook(graph.enter))
         stack.enter_context(modules.register_module_forward_hook(graph.leave, always_call=True))
-        stack.enter_context(_Kernels(graph))
-        stack.enter_context(_Calls(graph))
+        kernels = stack.enter_context(torch_internals.intercepting_kernels(graph.run_kernel))
+        stack.enter_context(_Calls(graph, kernels))
         result = forward()
     for path, tensor in _named_tensors(result):
         graph.add("output", path or "output", "Output", [graph.source(tensor)], [tensor])
@@ -52,7 +50,7 @@ class _Graph:
     def __init__(self, model: torch.nn.Module) -> None:
         self.nodes: list[Node] = []
         self._names = Names()
-        self._sources = WeakIdKeyDictionary()
+        self._sources = torch_internals.weak_tensor_dict()
         self._places = {id(part): place for place, part in model.named_modules()}
         self._weights = {id(t): ("Parameter", name) for name, t in model.named_parameters()}
         self._weights |= {id(t): ("Buffer", name) for name, t in model.named_buffers()}
@@ -95,6 +93,9 @@ class _Graph:
         finally:
             self._busy = False
 
+    def run_kernel(self, kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self.call(kernel.__name__.partition(".")[0], kernel, args, kwargs)
+
     def _add_call(
         self,
         op: str,
@@ -104,7 +105,7 @@ class _Graph:
         writes: bool,
     ) -> None:
         inputs = [self.source(tensor) for tensor in _operands([args, list(kwargs.values())])]
-        base = outputs[0]._base if writes else None
+        base = torch_internals.viewed(outputs[0]) if writes else None
         node = self.add(self._stack[-1][0], op, op, inputs, outputs)
         if base is not None:  # Writing to a view changes what it is a view of.
             self._sources[base] = node.name
@@ -138,9 +139,9 @@ class _Graph:
 
 
 class _Calls(TorchFunctionMode):
-    def __init__(self, graph: _Graph) -> None:
+    def __init__(self, graph: _Graph, kernels: object) -> None:
         super().__init__()
-        self._graph = graph
+        self._graph, self._kernels = graph, kernels
 
     def __torch_function__(
         self, func: Any, kinds: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -148,20 +149,9 @@ class _Calls(TorchFunctionMode):
         name = getattr(func, "__name__", type(func).__name__)
         if name == "__get__":  # A property, such as `T`.
             name = getattr(func.__self__, "__name__", name)
-        return self._graph.call(name.partition(".")[0], func, args, kwargs or {})
-
-
-class _Kernels(TorchDispatchMode):
-    supports_higher_order_operators = True  # Such as `torch.cond`, which is then one node.
-
-    def __init__(self, graph: _Graph) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._graph = graph
-
-    def __torch_dispatch__(
-        self, func: Any, kinds: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return self._graph.call(func.__name__.partition(".")[0], func, args, kwargs or {})
+        # The call is one node whatever its kernels, and `torch.cond` may refuse a dispatch mode.
+        with torch_internals.suspending(self._kernels):
+            return self._graph.call(name.partition(".")[0], func, args, kwargs or {})
 
 
 def _writes(op: str, kwargs: dict[str, Any]) -> bool:

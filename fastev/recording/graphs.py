@@ -6,7 +6,6 @@ import contextlib
 import inspect
 import itertools
 import random
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,14 +15,25 @@ from torch.nn.parameter import is_lazy
 
 from fastev.arguments import stamp
 from fastev.arrays import describe
+from fastev.diagnostics import warn
 from fastev.recording.graph_tracer import trace_graph
 from fastev.recording.recorder import Recorder
 from fastev.summaries.graphs import graph_event
+from fastev.torch_internals import (
+    COMPILED_CHILD,
+    buffer_table,
+    compiler_loaded,
+    force_eager,
+    why_no_graph,
+)
 
 
 def log_graph(recorder: Recorder, model: Any, given: Any, verbose: bool) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"cannot log 'graph': expected a torch.nn.Module, got {describe(model)}")
+    if reason := why_no_graph(model):
+        warn(f"add_graph logs nothing: {reason}")
+        return
     model = _unwrapped(model)
     try:
         with _same_random_state(model), _left_as_it_was(model), _uncompiled():
@@ -56,14 +66,12 @@ def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     """Without the wrappers whose `forward` would start threads or wait for other ranks."""
     if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
-    compiled = getattr(model, "_orig_mod", None)
+    compiled = getattr(model, COMPILED_CHILD, None)
     return _unwrapped(compiled) if isinstance(compiled, torch.nn.Module) else model
 
 
 def _uncompiled() -> Any:
-    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-        return torch.compiler.set_stance("force_eager")
-    return contextlib.nullcontext()
+    return force_eager() if compiler_loaded() else contextlib.nullcontext()
 
 
 def _copied(value: Any, model: torch.nn.Module) -> Any:
@@ -110,14 +118,14 @@ def _left_as_it_was(model: torch.nn.Module) -> Iterator[None]:
 
     `eval()` is not called, because an override of it may do more, such as merging weights.
     """
-    saved = [(m, dict(vars(m)), dict(m._buffers.items()), m.training) for m in model.modules()]
+    saved = [(m, dict(vars(m)), dict(buffer_table(m).items()), m.training) for m in model.modules()]
     weights = {id(module): _weights(module) for module, *_ in saved}
     copies = {id(b): b.clone() for b in model.buffers() if not is_lazy(b)}
     try:
         for module, _, buffers, _ in saved:
             module.training = False
             for name, buffer in buffers.items():
-                module._buffers[name] = copies.get(id(buffer), buffer)
+                buffer_table(module)[name] = copies.get(id(buffer), buffer)
         yield
     finally:
         for module, attributes, buffers, training in saved:
@@ -125,10 +133,10 @@ def _left_as_it_was(model: torch.nn.Module) -> Iterator[None]:
                 for name in vars(module).keys() - attributes.keys():
                     del vars(module)[name]
                 vars(module).update(attributes)
-                for name in {name for name, _ in module._buffers.items()} - set(buffers):
-                    del module._buffers[name]
+                for name in {name for name, _ in buffer_table(module).items()} - set(buffers):
+                    del buffer_table(module)[name]
             for name, buffer in buffers.items():
-                module._buffers[name] = buffer
+                buffer_table(module)[name] = buffer
             module.training = training
 
 

@@ -3,9 +3,12 @@
 import numpy as np
 import torch
 from torch import nn
+from torch.utils import checkpoint
 
 from tests.kernels.oracle import EDGES, expected_buckets
 from tests.readers import histograms, occupied
+
+TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
 
 
 def mlp(seed=0):
@@ -26,6 +29,13 @@ def train(model, optimizer, steps, call=None):
         optimizer.zero_grad()
         (model if call is None else call)(batch(step)).square().mean().backward()
         optimizer.step()
+
+
+def save_everything():
+    """A `context_fn` for selective checkpointing, which torch has had since 2.5."""
+    if TORCH < (2, 5):
+        return checkpoint.noop_context_fn()
+    return checkpoint.create_selective_checkpoint_contexts(lambda *args, **kwargs: True)
 
 
 def hook_count(model, *optimizers):
@@ -51,6 +61,10 @@ def logged(run):
 
 def flat(*tensors):
     return np.concatenate([t.detach().to_dense().double().numpy().ravel() for t in tensors])
+
+
+def norm(tensors):
+    return np.linalg.norm(flat(*tensors))
 
 
 def assert_holds(proto, *tensors, fine=False):

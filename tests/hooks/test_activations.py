@@ -9,11 +9,21 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 import fastev
 from fastev.hooks.activations import MAX_CALLS
-from tests.hooks.models import assert_holds, batch, flat, logged, mlp, names, sgd, train
+from tests.hooks.models import (
+    assert_holds,
+    batch,
+    flat,
+    logged,
+    mlp,
+    names,
+    save_everything,
+    sgd,
+    train,
+)
 
 
 @pytest.fixture
@@ -120,10 +130,6 @@ def test_entering_through_a_submodule(one_step):
             block(batch(rows=7))
 
     assert sizes(one_step(model, work)) == {"blocks.0.relu": 90, "blocks.0.relu#1": 90}
-
-
-def save_everything():
-    return create_selective_checkpoint_contexts(lambda *args, **kwargs: True)
 
 
 @pytest.mark.parametrize("entry", ["__call__", "forward"])

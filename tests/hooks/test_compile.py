@@ -5,7 +5,9 @@ import torch
 from torch import nn
 
 import fastev
-from tests.hooks.models import assert_holds, batch, logged, mlp, names, sgd, steps, train
+from tests.hooks.models import TORCH, assert_holds, batch, logged, mlp, names, sgd, steps, train
+
+CAN_RUN_EAGERLY = TORCH >= (2, 6)
 
 
 class Backend:
@@ -16,6 +18,8 @@ class Backend:
 
     def __call__(self, graph, inputs):
         self.graphs.append(graph)
+        if TORCH < (2, 5):  # The graph still calls torch's modules, which a real backend does not.
+            graph = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
         def run(*args):
             self.runs += 1
@@ -55,7 +59,7 @@ WAYS = {
 def backend():
     torch.compiler.reset()
     yield Backend()
-    assert torch._dynamo.eval_frame._stance.stance == "default"
+    assert not CAN_RUN_EAGERLY or torch._dynamo.eval_frame._stance.stance == "default"
 
 
 def watched_training(writer, backend, way, order, **options):
@@ -78,7 +82,7 @@ def watched_training(writer, backend, way, order, **options):
 @pytest.mark.parametrize("order", ["before watch", "already run", "after watch"])
 @pytest.mark.parametrize("way", WAYS)
 def test_by_default_compiled_code_is_left_alone(writer, run, backend, way, order):
-    with pytest.warns(UserWarning, match="activations=True") as said:
+    with pytest.warns(UserWarning, match="activations=True|needs torch 2.6") as said:
         watched_training(writer, backend, way, order)
     assert len([one for one in said if "fastev" in str(one.message)]) == 1
     assert (len(backend.graphs), backend.runs) == (1, 8)
@@ -89,6 +93,14 @@ def test_by_default_compiled_code_is_left_alone(writer, run, backend, way, order
 @pytest.mark.parametrize("order", ["before watch", "already run", "after watch"])
 @pytest.mark.parametrize("way", WAYS)
 def test_explicit_activations_leave_other_steps_compiled(writer, run, backend, way, order):
+    if not CAN_RUN_EAGERLY:
+        with pytest.warns(UserWarning, match="needs torch 2.6 or later, and this is 2") as said:
+            watched_training(writer, backend, way, order, activations=True)
+        assert len([one for one in said if "fastev" in str(one.message)]) == 1
+        assert (len(backend.graphs), backend.runs) == (1, 8)
+        assert steps(run)["grads/body.0.weight"] == [0, 3, 6]
+        assert not names(run, "activations")
+        return
     watched_training(writer, backend, way, order, activations=True)
     assert (len(backend.graphs), backend.runs) == (1, 5)
     assert steps(run)["activations/body.1"] == [0, 3, 6]
@@ -107,7 +119,7 @@ def test_like_blocks_that_are_compiled_after_watch_still_share_their_code(writer
             block.compile(backend=backend, fullgraph=True)
         train(model, optimizer, 3, lambda x: model(x.requires_grad_()))
     model(batch().requires_grad_())
-    assert (len(backend.graphs), backend.runs) == (1, 48)
+    assert (len(backend.graphs), backend.runs) == (1 if TORCH >= (2, 5) else 12, 48)
 
 
 def test_a_loss_that_compiles_in_a_logged_step_leaves_the_hooks_in_place(writer, run, backend):
@@ -147,6 +159,15 @@ def test_a_compiled_optimizer_step(writer, run, backend):
 def test_capture_sees_into_compiled_code(backend):
     model = torch.compile(Model(), backend=backend, fullgraph=True)
     model(batch())
+    if not CAN_RUN_EAGERLY:
+        with (
+            pytest.warns(UserWarning, match="needs torch 2.6"),
+            fastev.capture(model, "body.1") as seen,
+        ):
+            model(batch(1))
+        with pytest.raises(LookupError, match=r"needs torch 2\.6"):
+            _ = seen["body.1"].output
+        return
     with fastev.capture(model, "body.1") as seen:
         model(batch(1))
     model(batch())

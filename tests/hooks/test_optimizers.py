@@ -1,5 +1,7 @@
 """The gradients that are logged are those that the optimizer uses."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -43,6 +45,36 @@ def test_unscaled(writer, run, fused, unscale):
     writer.close()
     twin(batch()).sum().backward()
     assert_holds(logged(run)["grads/0.weight", 0], twin[0].weight.grad)
+
+
+class Unscaling(torch.optim.SGD):
+    """Is handed the scaler, as apex's optimizers are."""
+
+    _step_supports_amp_scaling = True
+
+    def step(self, grad_scaler=None):
+        with contextlib.suppress(RuntimeError):  # The user has done it.
+            grad_scaler.unscale_(self)
+        super().step()
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("unscale", [False, True])
+def test_gradients_of_an_unknown_scale_are_left_out(writer, run, unscale, recwarn):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    optimizer = Unscaling(model.parameters())
+    with fastev.watch(model, writer, optimizer=optimizer, every=1):
+        for _ in range(2):
+            scaled_step(model, optimizer, scaler, unscale=unscale)
+    writer.close()
+    said = [str(one.message) for one in recwarn if one.filename == "fastev"]
+    assert steps(run)["weights/0.weight"] == steps(run)["activations/1"] == [0, 1]
+    if unscale:
+        assert not said
+        assert_holds(logged(run)["grads/0.weight", 1], model[0].weight.grad)
+    else:
+        assert len(said) == 1 and "call scaler.unscale_(optimizer)" in said[0]
+        assert "grads/0.weight" not in steps(run)
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.hooks.models import assert_holds, batch, logged, mlp
+from tests.hooks import two_ranks
+from tests.hooks.models import assert_holds, batch, logged, mlp, norm
 from tests.hooks.two_ranks import uneven
 from tests.readers import ROOT, event_files, scalars
 
@@ -27,6 +28,8 @@ def outcome(tmp_path_factory):
     results = [torch.load(directory / f"{rank}.pt") for rank in "01"]
 
     def of(name, rank=0, warns=False):
+        if name not in results[rank] and hasattr(two_ranks, name):
+            pytest.skip("this torch cannot run it on CPUs")
         run = directory / name / str(rank)
         result, warnings = results[rank][name]
         assert warns or not warnings
@@ -59,8 +62,7 @@ def test_rank_0_writes_whole_tensors_and_all_activations(outcome, name):
     assert_holds(got.found["activations/2"], *(uneven()[:3](batch(rank)) for rank in (0, 1)))
     assert len(got.found["weights/1.weight"].bucket) > 60
     grads = [tensor for tag, tensor in got.result.items() if tag.startswith("grads")]
-    norm = torch.nn.utils.get_total_norm(grads).item()
-    assert scalars(got.run)["health/grad_norm"] == [(0, pytest.approx(norm, 1e-5))]
+    assert scalars(got.run)["health/grad_norm"] == [(0, pytest.approx(norm(grads), 1e-5))]
     assert not event_files(outcome(name, 1).run)
 
 

@@ -20,6 +20,7 @@ from tests.hooks.models import (
     logged,
     mlp,
     names,
+    norm,
     sgd,
     steps,
     train,
@@ -56,8 +57,8 @@ def test_a_step_holds_the_values_that_the_optimizer_saw(writer, run, kernel, mon
         assert health[f"health/update_ratio/{name}"] == pytest.approx(ratio, 1e-5)
         rms = before[name].square().mean().sqrt().item()
         assert health[f"health/rms/weights/{name}"] == pytest.approx(rms, 1e-5)
-    norm = nn.utils.get_total_norm([p.grad for p in twin.parameters()]).item()
-    assert health["health/grad_norm"] == pytest.approx(norm, 1e-5)
+    total = norm(p.grad for p in twin.parameters())
+    assert health["health/grad_norm"] == pytest.approx(total, 1e-5)
     assert health["health/zeros/1"] == pytest.approx((flat(relu) == 0).mean())
     assert len(accumulator(run).CompressedHistograms("activations/1")) == 3
 

@@ -15,13 +15,19 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fastev
 from fastev.hooks import ranks
-from tests.hooks.models import batch, mlp, sgd
+from tests.hooks.models import TORCH, batch, mlp, sgd
+
+if TORCH >= (2, 6):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+else:
+    from torch.distributed._composable.fsdp import fully_shard
+    from torch.distributed._tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 SCENARIOS = []
 
@@ -29,6 +35,11 @@ SCENARIOS = []
 def scenario(function):
     SCENARIOS.append(function)
     return function
+
+
+def scenario_since(*version):
+    """For what an older torch cannot train on CPUs, watched or not."""
+    return scenario if version <= TORCH else lambda function: function
 
 
 def uneven():
@@ -95,12 +106,12 @@ def sharded():
     return model
 
 
-@scenario
+@scenario_since(2, 6)
 def fsdp(rank, writer):
     return one_step(sharded(), writer, batch(rank), updates=True)
 
 
-@scenario
+@scenario_since(2, 6)
 def fsdp_with_the_torch_kernel(rank, writer):
     os.environ["FASTEV_KERNEL"] = "torch"
     try:
@@ -109,20 +120,20 @@ def fsdp_with_the_torch_kernel(rank, writer):
         del os.environ["FASTEV_KERNEL"]
 
 
-@scenario
+@scenario_since(2, 8)
 def hybrid_sharding(rank, writer):
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
     return one_step(fully_shard(uneven(), mesh=mesh), writer, batch(rank))
 
 
-@scenario
+@scenario_since(2, 6)
 def a_group_without_a_cpu_backend(rank, writer):
     """gloo has one, so this only pretends, to reach the second group that NCCL needs."""
     with mock.patch.object(ranks, "carries", return_value=False):
         return one_step(sharded(), writer, batch(rank), distributed=dist.new_group([0, 1]))
 
 
-@scenario
+@scenario_since(2, 6)
 def fsdp_kept_local(rank, writer):
     model = sharded()
     with collectives() as used, fastev.watch(model, writer, distributed=False) as watcher:
