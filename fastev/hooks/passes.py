@@ -5,8 +5,12 @@ mode and gradients are on as it begins. What happens inside, such as a backbone 
 does not matter.
 
 Calling `module.forward(x)` fires none of that module's hooks, so its children each look outermost.
-They are joined into one pass by a mark left in the frame of that `forward`. The grad mode at its
+They are joined into one pass by a mark on the frame of that `forward`. The grad mode at its
 beginning is unknown, so such a pass is in doubt until some child is entered with gradients on.
+
+Only the frame tells two calls of `forward` from one call that loops. Holding it would keep its
+tensors alive, its address is used again, and it takes no weak reference. A wrapper of `forward`
+would miss a method that was bound earlier. So the mark goes in the frame's `f_trace`.
 """
 
 from __future__ import annotations
@@ -16,6 +20,7 @@ import dataclasses
 import inspect
 import threading
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -33,6 +38,19 @@ class Pass:
     calls: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
 
+class _Mark:
+    """Each watcher's pass in a frame. It relays events to a debugger that was tracing the frame."""
+
+    def __init__(self, tracer: Any) -> None:
+        self.passes: dict[Passes, Pass] = {}
+        self._tracer = tracer
+
+    def __call__(self, frame: FrameType, event: str, arg: Any) -> _Mark:
+        if self._tracer is not None:
+            self._tracer = self._tracer(frame, event, arg) or self._tracer
+        return self
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.inside: list[nn.Module] = []
@@ -48,7 +66,6 @@ class Passes:
             for module in self._modules.values()
         )
         self._forwards = {getattr(forward, "__code__", None) for forward in forwards}
-        self._mark = f"<fastev pass {id(self)}>"
         self._thread = _Thread()
 
     @property
@@ -68,11 +85,11 @@ class Passes:
         if outermost:
             mode = self._root.training
             training = mode and _differentiated(args)
-            scope = None if module is self._root else self._enclosing_forward()
-            if scope is None:
+            mark = None if module is self._root else self._mark_enclosing_forward()
+            if mark is None:
                 thread.current = Pass(training)
             else:
-                thread.current = scope.setdefault(self._mark, Pass(False, in_doubt=mode))
+                thread.current = mark.passes.setdefault(self, Pass(False, in_doubt=mode))
                 if training:
                     thread.current.training, thread.current.in_doubt = True, False
         thread.inside.append(module)
@@ -83,15 +100,19 @@ class Passes:
         if inside and inside[-1] is module:
             inside.pop()
 
-    def _enclosing_forward(self) -> dict[str, Any] | None:
-        """The local variables of the outermost `forward` of the model that is running."""
-        scope = None
+    def _mark_enclosing_forward(self) -> _Mark | None:
+        """The mark of the outermost `forward` of the model that is running."""
+        outermost = None
         for frame in callers():
             code = frame.f_code
             own = code in self._forwards and code.co_argcount
             if own and id(frame.f_locals.get(code.co_varnames[0])) in self._modules:
-                scope = frame.f_locals
-        return scope
+                outermost = frame
+        if outermost is None:
+            return None
+        if not isinstance(outermost.f_trace, _Mark):
+            outermost.f_trace = _Mark(outermost.f_trace)
+        return outermost.f_trace
 
 
 def _differentiated(args: tuple[Any, ...]) -> bool:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import sys
 
 import numpy as np
 import pytest
@@ -93,6 +94,35 @@ def test_calls_in_a_pass_are_apart_and_passes_merge(one_step, entry):
     assert set(sizes(found)) == {"relu", "relu#1"}
     assert_holds(found["activations/relu"], *first)
     assert_holds(found["activations/relu#1"], *(model.linear(x).relu() for x in first))
+
+
+def test_a_forward_that_is_called_directly_keeps_its_locals_and_its_debugger(one_step):
+    class Introspective(Block):
+        def forward(self, x):
+            x = self.relu(self.linear(x))
+            x = self.relu(self.linear(x))
+            assert set(locals()) == {"self", "x"}
+
+    def lines_traced():
+        lines, before = [], sys.gettrace()
+
+        def debugger(frame, event, arg):
+            if frame.f_code is Introspective.forward.__code__:
+                lines.append((event, frame.f_lineno))
+                return debugger
+            return None
+
+        sys.settrace(debugger)
+        try:
+            model.forward(batch())
+        finally:
+            sys.settrace(before)
+        return lines
+
+    model, watched = Introspective(), []
+    found = one_step(model, lambda: watched.extend(lines_traced()))
+    assert sizes(found) == {"relu": 30, "relu#1": 30}
+    assert watched == lines_traced() and len(watched) == 5
 
 
 def test_calls_past_the_cap_merge(one_step):
