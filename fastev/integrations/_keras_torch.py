@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -19,8 +19,9 @@ from fastev.hooks.attach import Hooks
 from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.health import Reporter
 from fastev.hooks.sheet import ACTIVATIONS, GRADS, Key, LocalSheet
+from fastev.integrations._keras_internals import around_next_step, before_update, why_no_updates
 from fastev.integrations._keras_weights import named_layers, named_weights
-from fastev.torch_internals import recomputing
+from fastev.torch_internals import recomputing, why_no_module_hooks
 from fastev.writer import SummaryWriter
 
 
@@ -35,10 +36,16 @@ class Probe:
         self._sheet: LocalSheet | None = None
         self._waiting: list[Any] = []  # The optimizers that have not updated in this epoch.
         self._first_batch = False
+        if activations and (reason := why_no_module_hooks()):
+            self._boundary.warn_once(f"write_activations logs nothing: {reason}")
+            self._activations = False
 
     def begin_epoch(self) -> None:
         self._sheet = LocalSheet(self._boundary, self._recorder)
         self._waiting = _optimizers(self._model) if self._grads else []
+        if reason := next(filter(None, map(why_no_updates, self._waiting)), ""):
+            self._boundary.warn_once(f"write_grads logs nothing: {reason}")
+            self._grads, self._waiting = False, []
         self._first_batch = self._activations
 
     def end_epoch(self, epoch: int) -> None:
@@ -51,23 +58,19 @@ class Probe:
             sheet.publish(functools.partial(self._reporter.report, "", epoch), stamp(epoch))
 
     def before_batch(self) -> None:
-        """Hook the next training step from inside, since no callback runs if it raises."""
-        sheet, model = self._sheet, self._model
-        if sheet is None or not (self._first_batch or self._waiting):
-            return
-        train = model.train_function
+        if self._sheet is not None and (self._first_batch or self._waiting):
+            around_next_step(self._model, self._hooked(self._sheet))
 
-        def train_once(*args: Any, **kwargs: Any) -> Any:
-            model.train_function = train
-            with contextlib.ExitStack() as undo:
-                if self._first_batch:
-                    self._first_batch = False
-                    self._hook_layers(sheet, undo)
-                for optimizer in self._waiting:
-                    undo.enter_context(self._hook_update(sheet, optimizer))
-                return train(*args, **kwargs)
-
-        model.train_function = train_once
+    @contextlib.contextmanager
+    def _hooked(self, sheet: LocalSheet) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            if self._first_batch:
+                self._first_batch = False
+                self._hook_layers(sheet, undo)
+            for optimizer in self._waiting:
+                take = functools.partial(self._take_gradients, sheet, optimizer)
+                undo.enter_context(before_update(optimizer, take))
+            yield
 
     def _hook_layers(self, sheet: LocalSheet, undo: contextlib.ExitStack) -> None:
         def took(path: str, layer: Any, args: Any, output: Any) -> None:
@@ -85,28 +88,13 @@ class Probe:
             if not (isinstance(layer, keras.Model) or is_cell):
                 hooks.after(layer, functools.partial(took, path))
 
-    @contextlib.contextmanager
-    def _hook_update(self, sheet: LocalSheet, optimizer: Any) -> Iterator[None]:
-        """By this method's call the gradients are accumulated, unscaled and clipped."""
-        update: Callable[..., Any] = optimizer._backend_update_step
-        own = vars(optimizer).get("_backend_update_step")
-
-        def observed(grads: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
-            if optimizer in self._waiting:
-                self._waiting.remove(optimizer)
-                with self._boundary.logging(GRADS):
-                    names = {id(w): name for name, w in named_weights(self._model).items()}
-                    pairs = zip(map(id, weights), grads, strict=True)
-                    sheet.add([(Key(GRADS, names[w]), grad) for w, grad in pairs if w in names])
-            return update(grads, weights, *args, **kwargs)
-
-        vars(optimizer)["_backend_update_step"] = observed
-        try:
-            yield
-        finally:
-            del vars(optimizer)["_backend_update_step"]
-            if own is not None:
-                vars(optimizer)["_backend_update_step"] = own
+    def _take_gradients(self, sheet: LocalSheet, optimizer: Any, grads: Any, weights: Any) -> None:
+        if optimizer in self._waiting:
+            self._waiting.remove(optimizer)
+            with self._boundary.logging(GRADS):
+                names = {id(w): name for name, w in named_weights(self._model).items()}
+                pairs = zip(map(id, weights), grads, strict=True)
+                sheet.add([(Key(GRADS, names[w]), grad) for w, grad in pairs if w in names])
 
 
 def _is_float(value: Any) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fastev.arrays import Array
+from fastev.integrations._keras_internals import own_weights, sublayers
 
 _LONGEST_SIDE = 4096
 
@@ -22,9 +23,8 @@ def named_layers(model: Any) -> dict[str, Any]:
     seen = {id(model)}
 
     def visit(parent: Any, prefix: str) -> None:
-        children = parent._flatten_layers(include_self=False, recursive=False)
         # Claim all children first, or a sibling that refers to one would get to name it.
-        children = [child for child in children if id(child) not in seen]
+        children = [child for child in sublayers(parent) if id(child) not in seen]
         seen.update(map(id, children))
         for child in children:
             path = _unused(prefix + child.name, found)
@@ -40,7 +40,7 @@ def named_weights(model: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     seen = set()
     layers = [("", model), *((f"{path}/", layer) for path, layer in named_layers(model).items())]
-    own = [(at, [*one._trainable_variables, *one._non_trainable_variables]) for at, one in layers]
+    own = [(at, own_weights(one)) for at, one in layers]
     for prefix, weights in [*own, ("", model.weights)]:  # A subclass may list further ones.
         for weight in weights:
             if id(weight) not in seen:

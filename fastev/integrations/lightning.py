@@ -6,9 +6,7 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
-import sys
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
@@ -18,26 +16,18 @@ from fastev.arguments import positive_int
 from fastev.diagnostics import warn
 from fastev.hooks.selection import Selection
 from fastev.hooks.watch import Watcher, watch
+from fastev.integrations._lightning_internals import (
+    flat_hyperparameters,
+    initialize,
+    logged_step,
+    pl,
+    rank_zero_experiment,
+)
 from fastev.writer import SummaryWriter
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.optim import Optimizer
-
-if (
-    TYPE_CHECKING
-    or "lightning.pytorch" in sys.modules
-    or ("pytorch_lightning" not in sys.modules and importlib.util.find_spec("lightning"))
-):
-    import lightning.pytorch as pl
-    from lightning.fabric.loggers.logger import rank_zero_experiment
-    from lightning.fabric.utilities.cloud_io import get_filesystem
-    from lightning.fabric.utilities.logger import _convert_params, _flatten_dict
-else:
-    import pytorch_lightning as pl
-    from lightning_fabric.loggers.logger import rank_zero_experiment
-    from lightning_fabric.utilities.cloud_io import get_filesystem
-    from lightning_fabric.utilities.logger import _convert_params, _flatten_dict
 
 __all__ = ["TensorBoardLogger", "Watch"]
 
@@ -59,16 +49,18 @@ class TensorBoardLogger(pl.loggers.TensorBoardLogger):
         sub_dir: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
-        # The inherited constructor would set these, but refuses to run without tensorboard.
-        self._root_dir = os.fspath(save_dir)
-        self._fs = get_filesystem(self._root_dir)
-        self._name, self._version, self._prefix = name or "", version, prefix
-        self._sub_dir = None if sub_dir is None else os.fspath(sub_dir)
-        self._log_graph: Any = log_graph
+        initialize(
+            self,
+            save_dir=save_dir,
+            name=name,
+            version=version,
+            log_graph=log_graph,
+            prefix=prefix,
+            sub_dir=sub_dir,
+        )
         self._default_hp_metric = default_hp_metric
         self._experiment: Any = None
         self._kwargs = kwargs
-        self.hparams = {}
         self._hparams_file_due = True
 
     @property
@@ -93,8 +85,8 @@ class TensorBoardLogger(pl.loggers.TensorBoardLogger):
             metrics = {"hp_metric": -1 if metrics is None else metrics}
         if metrics:
             self.log_metrics(metrics, step)
-            flat = self._sanitize_params(_flatten_dict(_convert_params(params)))
-            self.experiment.add_hparams(flat, {}, run_name=".", global_step=step)
+            if (flat := flat_hyperparameters(self, params)) is not None:
+                self.experiment.add_hparams(flat, {}, run_name=".", global_step=step)
 
     @rank_zero_only
     def save(self) -> None:
@@ -112,6 +104,8 @@ class TensorBoardLogger(pl.loggers.TensorBoardLogger):
         """Close the writer, and after a success save `hparams.yaml` if it is missing."""
         self._hparams_file_due = True
         super().finalize(status)
+        if self._experiment is not None:
+            self._experiment.close()
 
 
 class Watch(pl.Callback):
@@ -146,13 +140,11 @@ class Watch(pl.Callback):
         self._close()
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return  # It switches the loggers off.
-        loop = trainer.fit_loop.epoch_loop
         self._watcher = watch(
             pl_module,
             _writer(trainer),
             optimizer=_optimizers(trainer),
-            # The loggers' step. `trainer.global_step` runs ahead of it with several optimizers.
-            step=lambda: loop._batches_that_stepped,
+            step=logged_step(trainer),
             **self._options,
         )
 
