@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST_PYTHON ?= 3.10
 NEWEST_PYTHON ?= 3.13
 
-.PHONY: demo test lint test-matrix test-tensorflow bench bench-peers screenshots proto
+.PHONY: demo test lint test-matrix test-torch test-tensorflow bench bench-peers screenshots proto
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
@@ -28,6 +28,18 @@ test-matrix: .venv/installed
 	$(MATRIX_RUN) --python $(OLDEST_PYTHON) --with 'numpy==1.26.*' --with 'protobuf==4.25.*' \
 		--with 'crc32c==2.4' --with 'setuptools<80' $(MATRIX_TESTS)
 	$(MATRIX_RUN) --python $(NEWEST_PYTHON) --upgrade $(MATRIX_TESTS)
+
+# conda-forge has CPU builds of every torch, a tenth of the size of PyPI's.
+TORCH_VERSIONS ?= 2.4 2.7 newest
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+
+test-torch: $(TORCH_VERSIONS:%=.venv-torch-%/installed)
+	for version in $(TORCH_VERSIONS); do \
+		python=.venv-torch-$$version/bin/python; \
+		$$python -c 'import torch; print("torch", torch.__version__)' && \
+		$$python -m pytest -q -p no:cacheprovider \
+			tests/hooks tests/summaries/test_graphs.py tests/hooks/endurance_checks.py || exit; \
+	done
 
 test-tensorflow: .venv-tensorflow/installed
 	KERAS_BACKEND=tensorflow .venv-tensorflow/bin/pytest -q \
@@ -57,4 +69,16 @@ proto: .venv/installed
 .venv-tensorflow/installed: requirements-tensorflow.txt pyproject.toml
 	$(PYTHON) -m venv .venv-tensorflow
 	.venv-tensorflow/bin/pip install -q -r requirements-tensorflow.txt -e .
+	touch $@
+
+# pip is told which torch is there, so that it picks the other packages to suit. transformers 5
+# needs torch 2.6 without declaring it.
+.venv-torch-%/installed: requirements-torch.txt pyproject.toml
+	$(if $(CONDA),,$(error make test-torch needs micromamba, mamba or conda: install one, or set CONDA to its path))
+	rm -rf $(@D)
+	$(CONDA) create -q -y -p $(abspath $(@D)) --override-channels -c conda-forge \
+		python=3.12 pip pytorch-cpu$(if $(filter newest,$*),,=$*)
+	$(@D)/bin/python -m pip install -q -r requirements-torch.txt -e . \
+		$(if $(filter 2.4 2.5,$*),'transformers<5') \
+		"$$($(@D)/bin/python -m pip list --format=freeze | grep '^torch==')"
 	touch $@
