@@ -1,4 +1,4 @@
-"""A small CNN on scikit-learn's digits, with its scalars and every layer's histograms."""
+"""A small CNN on scikit-learn's digits, with its scalars, weights, gradients and activations."""
 
 from collections import OrderedDict
 
