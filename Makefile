@@ -5,7 +5,7 @@ NEWEST_PYTHON ?= 3.13
 
 .PHONY: demo test lint test-matrix test-torch test-tensorflow bench bench-peers screenshots proto
 
-demo: .venv/installed
+demo: .venv/demo-installed
 	$(BIN)/python examples/digits.py
 
 test: lint
@@ -60,6 +60,13 @@ proto: .venv/installed
 	$(BIN)/uv run --no-project --isolated --python $(BIN)/python \
 		--with grpcio-tools==1.62.3 --with 'setuptools<80' \
 		python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. proto/fastev/_proto/*.proto
+
+# Compiling all of torch ahead of time takes longer than the rest of the demo.
+.venv/demo-installed: requirements-dev.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --no-compile -e . \
+		$$(grep -E '^(torch|numpy|protobuf|scikit-learn|tensorboard)==' requirements-dev.txt)
+	touch $@
 
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
