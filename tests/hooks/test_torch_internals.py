@@ -32,6 +32,7 @@ from tests.renaming import fastev_without, names_in
 FILE = "torch_internals.py"
 PUBLIC = ["cpu", "cuda", "mps", "xpu", "forward", "force_eager", "fused", "step", "unscale_"]
 NAMES = names_in(FILE, but=PUBLIC)
+OF_THE_COMPILER = [n for n in NAMES if re.search("compil|dynamo|callback|guard|_orig|_fn", n)]
 WRAPPERS = re.compile(r"_orig_mod\.|\._checkpoint_wrapped_module")
 
 
@@ -108,6 +109,7 @@ class Stack(nn.Sequential):
 
 
 @pytest.mark.parametrize("way", COMPILED)
+@pytest.mark.parametrize("lacking", OF_THE_COMPILER, indirect=True)
 def test_compiled_training(lacking, run, recwarn, way):
     torch.compiler.reset()
     model, twin, wanted = Stack(*mlp()), mlp(), {}
