@@ -4,9 +4,9 @@ OLDEST_PYTHON ?= 3.10
 NEWEST_PYTHON ?= 3.14
 FREE_THREADED_PYTHON ?= 3.14t
 
-.PHONY: demo test lint test-matrix test-tensorflow bench bench-peers screenshots proto
+.PHONY: demo test lint test-matrix test-torch test-tensorflow bench bench-peers screenshots proto
 
-demo: .venv/installed
+demo: .venv/demo-installed
 	$(BIN)/python examples/digits.py
 
 test: lint
@@ -37,6 +37,18 @@ matrix-%: .venv/installed
 		tests/kernels/test_exactness.py tests/format tests/pipeline \
 		--ignore tests/pipeline/test_remote.py
 
+# conda-forge has CPU builds of every torch, a tenth of the size of PyPI's.
+TORCH_VERSIONS ?= 2.4 2.7 newest
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+
+test-torch: $(TORCH_VERSIONS:%=.venv-torch-%/installed)
+	for version in $(TORCH_VERSIONS); do \
+		python=.venv-torch-$$version/bin/python; \
+		$$python -c 'import torch; print("torch", torch.__version__)' && \
+		$$python -m pytest -q -p no:cacheprovider \
+			tests/hooks tests/summaries/test_graphs.py tests/hooks/endurance_checks.py || exit; \
+	done
+
 test-tensorflow: .venv-tensorflow/installed
 	KERAS_BACKEND=tensorflow .venv-tensorflow/bin/pytest -q \
 		tests/integrations/test_keras.py tests/integrations/tensorflow_checks.py
@@ -57,6 +69,13 @@ proto: .venv/installed
 		--with grpcio-tools==1.62.3 --with 'setuptools<80' \
 		python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. proto/fastev/_proto/*.proto
 
+# Compiling all of torch ahead of time takes longer than the rest of the demo.
+.venv/demo-installed: requirements-dev.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --no-compile -e . \
+		$$(grep -E '^(torch|numpy|protobuf|scikit-learn|tensorboard)==' requirements-dev.txt)
+	touch $@
+
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements-dev.txt -e .
@@ -65,4 +84,16 @@ proto: .venv/installed
 .venv-tensorflow/installed: requirements-tensorflow.txt pyproject.toml
 	$(PYTHON) -m venv .venv-tensorflow
 	.venv-tensorflow/bin/pip install -q -r requirements-tensorflow.txt -e .
+	touch $@
+
+# pip is told which torch is there, so that it picks the other packages to suit. transformers 5
+# needs torch 2.6 without declaring it.
+.venv-torch-%/installed: requirements-torch.txt pyproject.toml
+	$(if $(CONDA),,$(error make test-torch needs micromamba, mamba or conda: install one, or set CONDA to its path))
+	rm -rf $(@D)
+	$(CONDA) create -q -y -p $(abspath $(@D)) --override-channels -c conda-forge \
+		python=3.12 pip pytorch-cpu$(if $(filter newest,$*),,=$*)
+	$(@D)/bin/python -m pip install -q -r requirements-torch.txt -e . \
+		$(if $(filter 2.4 2.5,$*),'transformers<5') \
+		"$$($(@D)/bin/python -m pip list --format=freeze | grep '^torch==')"
 	touch $@

@@ -12,6 +12,7 @@ from fastev.arrays import is_dtensor
 from fastev.health.tags import GRADS, UPDATES, WEIGHTS, Key
 from fastev.hooks.selection import Selector, pick_parameters, places
 from fastev.hooks.sheet import Entry, Sheet
+from fastev.torch_internals import gradient_scale
 
 _BATCH_VALUES = 1 << 24
 
@@ -37,7 +38,6 @@ class Parameters:
         """Add the weights and gradients that `optimizer` is about to use, or all of them."""
         weights = self._pick(self._weights)
         grads = weights if self._grads == self._weights else self._pick(self._grads)
-        scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales by itself.
         if optimizer is not None:
             owners = self._owners()
             # An optimizer that holds master copies of the parameters answers for the originals.
@@ -50,6 +50,7 @@ class Parameters:
                     (name, p, p.detach().clone()) for name, p in weights.items() if p.requires_grad
                 ]
         _add(sheet, ((Key(WEIGHTS, name), p) for name, p in weights.items()))
+        scale = gradient_scale(optimizer) if grads else None
         _add(sheet, _gradients(grads, scale), computed=scale is not None)
 
     def take_rest(self, sheet: Sheet) -> None:

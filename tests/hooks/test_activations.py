@@ -3,17 +3,28 @@
 import collections
 import dataclasses
 import functools
+import sys
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 import fastev
 from fastev.hooks.activations import MAX_CALLS
-from tests.hooks.models import assert_holds, batch, flat, logged, mlp, names, sgd, train
+from tests.hooks.models import (
+    assert_holds,
+    batch,
+    flat,
+    logged,
+    mlp,
+    names,
+    save_everything,
+    sgd,
+    train,
+)
 
 
 @pytest.fixture
@@ -85,6 +96,35 @@ def test_calls_in_a_pass_are_apart_and_passes_merge(one_step, entry):
     assert_holds(found["activations/relu#1"], *(model.linear(x).relu() for x in first))
 
 
+def test_a_forward_that_is_called_directly_keeps_its_locals_and_its_debugger(one_step):
+    class Introspective(Block):
+        def forward(self, x):
+            x = self.relu(self.linear(x))
+            x = self.relu(self.linear(x))
+            assert set(locals()) == {"self", "x"}
+
+    def lines_traced():
+        lines, before = [], sys.gettrace()
+
+        def debugger(frame, event, arg):
+            if frame.f_code is Introspective.forward.__code__:
+                lines.append((event, frame.f_lineno))
+                return debugger
+            return None
+
+        sys.settrace(debugger)
+        try:
+            model.forward(batch())
+        finally:
+            sys.settrace(before)
+        return lines
+
+    model, watched = Introspective(), []
+    found = one_step(model, lambda: watched.extend(lines_traced()))
+    assert sizes(found) == {"relu": 30, "relu#1": 30}
+    assert watched == lines_traced() and len(watched) == 5
+
+
 def test_calls_past_the_cap_merge(one_step):
     model = Block(MAX_CALLS + 4)
     found = sizes(one_step(model, lambda: model(batch())))
@@ -120,10 +160,6 @@ def test_entering_through_a_submodule(one_step):
             block(batch(rows=7))
 
     assert sizes(one_step(model, work)) == {"blocks.0.relu": 90, "blocks.0.relu#1": 90}
-
-
-def save_everything():
-    return create_selective_checkpoint_contexts(lambda *args, **kwargs: True)
 
 
 @pytest.mark.parametrize("entry", ["__call__", "forward"])

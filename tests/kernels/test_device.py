@@ -143,7 +143,7 @@ def test_running_out_of_scratch_skips_only_that_histogram(tmp_path):
     class Cramped(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
-            if not function.is_view and result.numel() > 50_000:
+            if not function.is_view and torch.is_tensor(result) and result.numel() > 50_000:
                 raise torch.OutOfMemoryError
             return result
 
