@@ -21,6 +21,22 @@ def warn(message: str) -> None:
             print(text, file=sys.stderr)
 
 
+class WarnOnce:
+    """Gives each warning once. After `most` of them it says that it gives no more."""
+
+    def __init__(self, most: int = 100) -> None:
+        self._said: set[str] = set()
+        self._most = most
+
+    def __call__(self, message: str, topic: str = "") -> None:
+        """Warnings with one `topic` count as the same, whatever their text."""
+        topic = topic or message
+        if topic not in self._said and len(self._said) < self._most:
+            self._said.add(topic)
+            last = len(self._said) == self._most
+            warn(message + last * f" (after {self._most:,} warnings, no more are given)")
+
+
 class naming:
     """A block whose `TypeError` or `ValueError` gains the tag that it is about."""
 

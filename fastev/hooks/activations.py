@@ -12,11 +12,11 @@ from torch import nn
 from fastev import nested
 from fastev.health.tags import ACTIVATIONS, Key
 from fastev.hooks.attach import Hooks
+from fastev.hooks.collectors import Collector, Keyed
 from fastev.hooks.eager import Eager
 from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.passes import Passes
 from fastev.hooks.selection import Place, Selector, pick_modules, places
-from fastev.hooks.sheet import Entry, Sheet
 from fastev.torch_internals import (
     any_compiled,
     called_through_compile,
@@ -41,13 +41,13 @@ class Activations:
         model: nn.Module,
         selection: Sequence[Selector] | None,
         boundary: ErrorBoundary,
-        new_sheet: Callable[[], Sheet],
+        new_collector: Callable[[], Collector],
         stalled: Callable[[], bool],
     ) -> None:
-        self.training: Sheet | None = None
-        self.everything: Sheet | None = None
+        self.training: Collector | None = None
+        self.everything: Collector | None = None
         self._model, self._boundary = model, boundary
-        self._new_sheet, self._stalled = new_sheet, stalled
+        self._new_collector, self._stalled = new_collector, stalled
         self._explicit = selection is not None
         self._selection = (True,) if selection is None else selection
         self._hooks = Hooks()
@@ -60,8 +60,8 @@ class Activations:
             boundary.warn_once(f"watch logs no activations: {reason}")
             self._selection = ()
 
-    def collect(self, training: Sheet | None, everything: Sheet | None) -> None:
-        """Set the sheets to add to, and attach or remove the hooks to suit."""
+    def collect(self, training: Collector | None, everything: Collector | None) -> None:
+        """Set the collectors to add to, and attach or remove the hooks to suit."""
         self.training, self.everything = training, everything
         if not self._selection:
             return
@@ -168,22 +168,22 @@ class Activations:
         if name is None:
             return
         current = self._passes.current
-        sheets = [self.everything] if self.everything else []
+        collectors = [self.everything] if self.everything else []
         if self.training and current.training:
-            sheets.append(self.training)
+            collectors.append(self.training)
         elif self.training and current.in_doubt:
-            current.held = current.held or self._new_sheet()
-            sheets.append(current.held)
-        if sheets:
+            current.held = current.held or self._new_collector()
+            collectors.append(current.held)
+        if collectors:
             call = min(current.calls[name], MAX_CALLS - 1)
             current.calls[name] += 1
             with self._boundary.logging(f"{ACTIVATIONS}/{name}"):
                 entries = _entries(f"{name}#{call}" if call else name, module, output)
-                for sheet in sheets:
-                    sheet.add(entries)
+                for collector in collectors:
+                    collector.add(entries)
 
 
-def _entries(name: str, module: nn.Module, output: Any) -> list[Entry]:
+def _entries(name: str, module: nn.Module, output: Any) -> list[Keyed]:
     curve = next((curve for kind, curve in _CURVES.items() if isinstance(module, kind)), "")
     if isinstance(output, torch.Tensor):  # The usual case, without the cost of a search.
         return [(Key(ACTIVATIONS, name, curve), output)] if _has_reals(output) else []

@@ -7,22 +7,15 @@ from collections.abc import Iterator
 
 import torch
 
-from fastev.diagnostics import warn
+from fastev.diagnostics import WarnOnce
 from fastev.torch_internals import Unsupported, lift_user_modes
-
-_MOST_WARNINGS = 100
 
 
 class ErrorBoundary:
     """Turns the errors of logging into warnings, and gives each warning once."""
 
     def __init__(self) -> None:
-        self._said: set[str] = set()
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._said and len(self._said) < _MOST_WARNINGS:
-            self._said.add(message)
-            warn(message)
+        self.warn_once = WarnOnce()
 
     def failed(self, what: str, error: Exception) -> None:
         self.warn_once(f"watch could not log {what}: {type(error).__name__}: {error}")

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from fastev.arrays import is_dtensor
 from fastev.health.tags import GRADS, UPDATES, WEIGHTS, Key
+from fastev.hooks.collectors import Collector, Keyed
 from fastev.hooks.selection import Selector, pick_parameters, places
-from fastev.hooks.sheet import Entry, Sheet
 from fastev.torch_internals import gradient_scale
 
 _BATCH_VALUES = 1 << 24
@@ -34,7 +34,7 @@ class Parameters:
         self._grads, self._updates = grads, updates
         self._before: dict[Optimizer, list[tuple[str, nn.Parameter, torch.Tensor]]] = {}
 
-    def take(self, sheet: Sheet, optimizer: Optimizer | None) -> None:
+    def take(self, collector: Collector, optimizer: Optimizer | None) -> None:
         """Add the weights and gradients that `optimizer` is about to use, or all of them."""
         weights = self._pick(self._weights)
         grads = weights if self._grads == self._weights else self._pick(self._grads)
@@ -49,21 +49,21 @@ class Parameters:
                 self._before[optimizer] = [
                     (name, p, p.detach().clone()) for name, p in weights.items() if p.requires_grad
                 ]
-        _add(sheet, ((Key(WEIGHTS, name), p) for name, p in weights.items()))
+        _add(collector, ((Key(WEIGHTS, name), p) for name, p in weights.items()))
         scale = gradient_scale(optimizer) if grads else None
-        _add(sheet, _gradients(grads, scale), computed=scale is not None)
+        _add(collector, _gradients(grads, scale), computed=scale is not None)
 
-    def take_rest(self, sheet: Sheet) -> None:
+    def take_rest(self, collector: Collector) -> None:
         """Add the weights that no optimizer has stepped."""
         named = ((Key(WEIGHTS, name), p) for name, p in self._pick(self._weights).items())
-        _add(sheet, [entry for entry in named if entry[0] not in sheet.keys])
+        _add(collector, [entry for entry in named if entry[0] not in collector.keys])
 
-    def take_updates(self, sheets: list[Sheet], optimizer: Optimizer) -> None:
+    def take_updates(self, collectors: list[Collector], optimizer: Optimizer) -> None:
         """Add what the optimizer has changed since `take`."""
         before = self._before.pop(optimizer, [])
-        for sheet in sheets:
+        for collector in collectors:
             updates = ((Key(UPDATES, name), _wide(p) - _wide(old)) for name, p, old in before)
-            _add(sheet, updates, computed=True)
+            _add(collector, updates, computed=True)
 
     def _pick(self, selection: Sequence[Selector]) -> dict[str, nn.Parameter]:
         picked = pick_parameters(places(self._model), selection) if selection else {}
@@ -78,7 +78,7 @@ class Parameters:
         }
 
 
-def _gradients(named: dict[str, nn.Parameter], scale: torch.Tensor | None) -> Iterator[Entry]:
+def _gradients(named: dict[str, nn.Parameter], scale: torch.Tensor | None) -> Iterator[Keyed]:
     for name, parameter in named.items():
         if (grad := parameter.grad) is not None:
             if scale is not None:
@@ -91,16 +91,16 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.element_size() < 4 else tensor
 
 
-def _add(sheet: Sheet, entries: Iterable[Entry], computed: bool = False) -> None:
+def _add(collector: Collector, entries: Iterable[Keyed], computed: bool = False) -> None:
     """Values that are computed on the way go in batches, so as not to exist all at once."""
-    batch: list[Entry] = []
+    batch: list[Keyed] = []
     size = 0
     for key, tensor in entries:
         if tensor.is_complex() and not is_dtensor(tensor):
             tensor = torch.view_as_real(tensor.resolve_conj())
         batch.append((key, tensor))
         if computed and (size := size + tensor.numel()) >= _BATCH_VALUES:
-            sheet.add(batch)
+            collector.add(batch)
             batch, size = [], 0
     if batch:
-        sheet.add(batch)
+        collector.add(batch)

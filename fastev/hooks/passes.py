@@ -26,7 +26,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastev.hooks.sheet import Sheet
+from fastev.hooks.collectors import Collector
 from fastev.torch_internals import callers, in_autograd_function
 
 
@@ -34,7 +34,7 @@ from fastev.torch_internals import callers, in_autograd_function
 class Pass:
     training: bool
     in_doubt: bool = False
-    held: Sheet | None = None  # What it has produced while in doubt.
+    held: Collector | None = None  # What it has produced while in doubt.
     calls: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
 

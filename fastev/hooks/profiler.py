@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from fastev.arguments import stamp
 from fastev.arrays import describe
 from fastev.diagnostics import warn
+from fastev.outlet import Outlet
 from fastev.pipeline.store import Asset
 from fastev.writer import SummaryWriter
 
@@ -74,7 +75,7 @@ def _save(writer: SummaryWriter, profiler: profile, name: str, compress: bool) -
     def build() -> list[Asset]:
         return [Asset(f"{name}.gz", gzip.compress(trace, 6)) if compress else Asset(name, trace)]
 
-    writer._recorder.defer(name, build, stamp(profiler.step_num), len(trace))
+    Outlet(writer).write(name, build, stamp(profiler.step_num), len(trace))
 
 
 def _step_times(profiler: profile) -> list[tuple[int, float]]:

@@ -23,14 +23,13 @@ from fastev.arguments import Stamp
 from fastev.arrays import HostValues, is_dtensor
 from fastev.health.tags import ACTIVATIONS, WEIGHTS, Key
 from fastev.histogram.edges import DEFAULT, FINE_BUCKETS
+from fastev.hooks.collectors import Collector, Keyed, Report, by_zoom
 from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.ranks import Ranks, carries
-from fastev.hooks.sheet import Entry, Report, Sheet, by_zoom
 from fastev.kernels import copy_kernel, cuda, device, rows, torch_kernel
 from fastev.kernels.dispatch import located
 from fastev.kernels.protocol import DeviceValues, Plan
-from fastev.pipeline.jobs import Output
-from fastev.recording import Recorder
+from fastev.outlet import Outlet, Output
 from fastev.settings import forced_kernel
 from fastev.torch_internals import dtensor_module
 
@@ -50,22 +49,22 @@ class _Part(NamedTuple):
         return _Part(row, self.size + other.size, self.implicit_zeros + other.implicit_zeros)
 
 
-class SharedSheet(Sheet):
-    """`publish` is a collective. Only rank 0 has a recorder."""
+class SharedCollector(Collector):
+    """`publish` is a collective. Only rank 0 has an outlet."""
 
-    def __init__(self, guard: ErrorBoundary, ranks: Ranks, recorder: Recorder | None) -> None:
-        super().__init__(guard)
-        self._ranks, self._recorder = ranks, recorder
+    def __init__(self, boundary: ErrorBoundary, ranks: Ranks, outlet: Outlet | None) -> None:
+        super().__init__(boundary)
+        self._ranks, self._outlet = ranks, outlet
         self._parts: dict[Key, _Part] = {}
         self._unsummed: list[tuple[Key, Any]] = []
         self._meshes: dict[Key, int] = {}
         """For DTensors, the least rank of the mesh. It tells whole copies of a tensor apart."""
 
-    def _count(self, entries: list[Entry]) -> None:
+    def _count(self, entries: list[Keyed]) -> None:
         for zoom, alike in by_zoom(entries):
             plan, keys, away = Plan(DEFAULT, zoom), [], []
             for key, tensor in alike:
-                with self._guard.logging(str(key)):
+                with self._boundary.logging(str(key)):
                     if is_dtensor(tensor) and not self._counts_here(key, tensor):
                         continue
                     source = located(tensor, DEFAULT, forced_kernel())
@@ -75,14 +74,14 @@ class SharedSheet(Sheet):
                     else:
                         keys.append(key)
                         away.append(source)
-            with self._guard.logging(f"{alike[0][0].kind} on rank {dist.get_rank()}"):
+            with self._boundary.logging(f"{alike[0][0].kind} on rank {dist.get_rank()}"):
                 self._count_on_device(keys, away, plan)
 
     def _count_on_device(self, keys: list[Key], values: list[DeviceValues], plan: Plan) -> None:
         for indices, found in device.count(values, plan):
             if isinstance(found, str):
                 for index in indices:
-                    self._guard.warn_once(f"{str(keys[index])!r} is skipped: {found}")
+                    self._boundary.warn_once(f"{str(keys[index])!r} is skipped: {found}")
             else:
                 for index, row in zip(indices, found.unbind(), strict=True):
                     data, zeros = values[index]
@@ -105,8 +104,8 @@ class SharedSheet(Sheet):
     def _include(self, key: Key, part: _Part) -> None:
         self._parts[key] = self._parts[key].plus(part) if key in self._parts else part
 
-    def _merge(self, other: Sheet) -> None:
-        assert isinstance(other, SharedSheet)
+    def _merge(self, other: Collector) -> None:
+        assert isinstance(other, SharedCollector)
         self._meshes.update(other._meshes)
         self._unsummed += other._unsummed
         for key, part in other._parts.items():
@@ -129,9 +128,9 @@ class SharedSheet(Sheet):
             same = torch.stack([gathered[twin] == mine for twin in twins]).all(2).any(0)
             table.masked_fill_((same & cuda.upload(plain, where)).unsqueeze(1), 0)
         dist.reduce(table, dist.get_global_rank(group, 0), group=group)
-        if report and self._recorder:
+        if report and self._outlet:
             download = cuda.Download(torch.cat([low, high, table[:, 2:]], 1))
-            self._recorder.defer(
+            self._outlet.write(
                 "watch", lambda: _reported(report, keys, download), stamp, 8 * table.numel()
             )
 
@@ -162,7 +161,7 @@ class SharedSheet(Sheet):
         return torch.cat([torch.cat(pieces).view(len(keys), _WIDTH), sizes], 1)
 
 
-def _summed(entries: list[tuple[Key, Any]]) -> list[Entry]:
+def _summed(entries: list[tuple[Key, Any]]) -> list[Keyed]:
     """DTensors with their pending reductions done, by one collective for all of a layout."""
     layouts: dict[Any, list[tuple[Key, Any]]] = {}
     for key, tensor in entries:

@@ -24,14 +24,14 @@ from fastev.arrays import describe
 from fastev.health.tags import LOSS_SCALE, Key
 from fastev.hooks import ranks
 from fastev.hooks.activations import Activations
+from fastev.hooks.collectors import Collector, LocalCollector, NullCollector
 from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.optimizers import Steps, checked_optimizers
 from fastev.hooks.parameters import Parameters
 from fastev.hooks.schedule import Schedule
 from fastev.hooks.selection import Selection, checked_model, pick_modules, places, selectors
-from fastev.hooks.shards import SharedSheet
-from fastev.hooks.sheet import BlankSheet, LocalSheet, Sheet
-from fastev.recording.health import Reporter
+from fastev.hooks.shards import SharedCollector
+from fastev.outlet import Outlet, Reporter
 from fastev.torch_internals import require_version
 from fastev.writer import SummaryWriter
 
@@ -89,19 +89,21 @@ def watch(
     rank = dist.get_rank(group) if ranks.is_running() else 0
     if writer is None and rank == 0:
         raise TypeError("writer may be None only on ranks other than 0")
-    recorder = writer._recorder if writer and not (group and rank) else None
-    new_sheet: Callable[[], Sheet]
+    outlet = Outlet(writer) if writer and not (group and rank) else None
+    new_collector: Callable[[], Collector]
     if group:
-        new_sheet = functools.partial(SharedSheet, boundary, ranks.meet(model, group), recorder)
-    elif recorder:
-        new_sheet = functools.partial(LocalSheet, boundary, recorder)
+        new_collector = functools.partial(
+            SharedCollector, boundary, ranks.meet(model, group), outlet
+        )
+    elif outlet:
+        new_collector = functools.partial(LocalCollector, boundary, outlet)
     else:  # There is nowhere to write and nobody to send to.
-        new_sheet = functools.partial(BlankSheet, boundary)
+        new_collector = functools.partial(NullCollector, boundary)
         schedule, modules = Schedule(None, None), ()
-    outputs = Activations(model, modules, boundary, new_sheet, schedule.stalled)
-    reporter = Reporter(recorder, bool(shown)) if recorder else None
+    outputs = Activations(model, modules, boundary, new_collector, schedule.stalled)
+    reporter = outlet.reporter(bool(shown)) if outlet else None
     output = _Output(writer, reporter, prefix and prefix + "/", group is not None)
-    return Watcher(optimizers, schedule, parameters, outputs, new_sheet, output, boundary)
+    return Watcher(optimizers, schedule, parameters, outputs, new_collector, output, boundary)
 
 
 @dataclasses.dataclass
@@ -118,8 +120,8 @@ class _Period:
 
     step: int
     folder: str
-    sheet: Sheet
-    latest: dict[Optimizer | None, Sheet] = dataclasses.field(default_factory=dict)
+    collector: Collector
+    latest: dict[Optimizer | None, Collector] = dataclasses.field(default_factory=dict)
     awaits_activations: bool = False
 
 
@@ -132,13 +134,13 @@ class Watcher:
         schedule: Schedule,
         parameters: Parameters,
         activations: Activations,
-        new_sheet: Callable[[], Sheet],
+        new_collector: Callable[[], Collector],
         output: _Output,
         boundary: ErrorBoundary,
     ) -> None:
         self._optimizers, self._schedule = optimizers, schedule
         self._parameters, self._activations = parameters, activations
-        self._new_sheet, self._output, self._boundary = new_sheet, output, boundary
+        self._new_collector, self._output, self._boundary = new_collector, output, boundary
         self._stepped: set[Optimizer | None] = set()
         self._current: _Period | None = None
         self._block: _Period | None = None
@@ -174,8 +176,8 @@ class Watcher:
         if self._closed or self._block:
             raise RuntimeError("record needs a watcher that is open and not already recording")
         folder = "" if self._schedule.every is None else "eval/"
-        block = self._block = _Period(step_number(step), folder, self._new_sheet())
-        self._activations.collect(self._activations.training, block.sheet)
+        block = self._block = _Period(step_number(step), folder, self._new_collector())
+        self._activations.collect(self._activations.training, block.collector)
         failed = True
         try:
             yield
@@ -186,7 +188,7 @@ class Watcher:
                 self._activations.collect(self._activations.training, None)
                 if not block.latest:
                     self._take(block, None)
-                elif not block.sheet.keys:
+                elif not block.collector.keys:
                     self._activations.explain_absence()
             if not (failed and self._output.collective):
                 self._publish(block)
@@ -210,7 +212,7 @@ class Watcher:
             with self._boundary.logging(f"step {current.step}"):
                 if passes := self._activations.training:
                     current.awaits_activations = True
-                    current.sheet.absorb(passes)
+                    current.collector.absorb(passes)
                     self._activations.training = None  # A closure may be evaluated again.
                 self._take(current, optimizer)
         if block := self._block:
@@ -221,8 +223,8 @@ class Watcher:
         if optimizer is not None and (self._current or self._block):
             with self._boundary.logging("updates"):
                 periods = [period for period in (self._current, self._block) if period]
-                sheets = [p.latest[optimizer] for p in periods if optimizer in p.latest]
-                self._parameters.take_updates(sheets, optimizer)
+                collectors = [p.latest[optimizer] for p in periods if optimizer in p.latest]
+                self._parameters.take_updates(collectors, optimizer)
         was_logged = self._current is not None
         if len(self._stepped) >= len(self._optimizers):
             self._end_step()
@@ -233,8 +235,8 @@ class Watcher:
     def _prepare(self) -> None:
         """Collect the coming passes if they may belong to a logged step."""
         wanted = self._current is not None or self._schedule.foresees()
-        block = self._block.sheet if self._block else None
-        self._activations.collect(self._new_sheet() if wanted else None, block)
+        block = self._block.collector if self._block else None
+        self._activations.collect(self._new_collector() if wanted else None, block)
 
     def _begin_step(self) -> None:
         try:
@@ -243,35 +245,35 @@ class Watcher:
             self._boundary.failed("a step whose number is unknown", error)
             return
         if step is not None:
-            self._current = _Period(step, "", self._new_sheet())
+            self._current = _Period(step, "", self._new_collector())
 
     def _end_step(self) -> None:
         period, self._current = self._current, None
         self._stepped.clear()
         if period:
-            if period.awaits_activations and not period.sheet.keys:
+            if period.awaits_activations and not period.collector.keys:
                 self._activations.explain_absence()
             self._publish(period)
 
     def _take(self, period: _Period, optimizer: Optimizer | None) -> None:
-        sheet = period.latest[optimizer] = self._new_sheet()
+        collector = period.latest[optimizer] = self._new_collector()
         if (scale := self._steps.loss_scale()) is not None:
-            sheet.add([(Key(LOSS_SCALE, ""), scale)])
-        self._parameters.take(sheet, optimizer)
+            collector.add([(Key(LOSS_SCALE, ""), scale)])
+        self._parameters.take(collector, optimizer)
 
     def _publish(self, period: _Period) -> None:
         output = self._output
         if self._closed and output.collective:
             return
         with self._boundary.logging(f"step {period.step}"):
-            for sheet in period.latest.values():
-                period.sheet.absorb(sheet)
+            for collector in period.latest.values():
+                period.collector.absorb(collector)
             if None not in period.latest:
-                self._parameters.take_rest(period.sheet)
+                self._parameters.take_rest(period.collector)
         # Whatever has failed on this rank, the others expect it here.
         with self._boundary.logging(f"step {period.step}"):
             report = None
             if output.reporter:
                 prefix = period.folder + output.prefix
                 report = functools.partial(output.reporter.report, prefix, period.step)
-            period.sheet.publish(report, stamp(period.step))
+            period.collector.publish(report, stamp(period.step))

@@ -17,11 +17,11 @@ from fastev.arguments import stamp
 from fastev.arrays import is_tensor
 from fastev.health.tags import ACTIVATIONS, GRADS, Key
 from fastev.hooks.attach import Hooks
+from fastev.hooks.collectors import LocalCollector
 from fastev.hooks.error_boundary import ErrorBoundary
-from fastev.hooks.sheet import LocalSheet
 from fastev.integrations._keras_internals import around_next_step, before_update, why_no_updates
 from fastev.integrations._keras_weights import named_layers, named_weights
-from fastev.recording.health import Reporter
+from fastev.outlet import Outlet
 from fastev.torch_internals import recomputing, why_no_module_hooks
 from fastev.writer import SummaryWriter
 
@@ -30,11 +30,11 @@ class Probe:
     """Logs the activations of each chosen epoch's first batch, and its first update's gradients."""
 
     def __init__(self, model: Any, writer: SummaryWriter, grads: bool, activations: bool) -> None:
-        self._model, self._recorder = model, writer._recorder
+        self._model, self._outlet = model, Outlet(writer)
         self._grads, self._activations = grads, activations
         self._boundary = ErrorBoundary()
-        self._reporter = Reporter(writer._recorder, False)
-        self._sheet: LocalSheet | None = None
+        self._reporter = self._outlet.reporter(show_weights=False)
+        self._collector: LocalCollector | None = None
         self._waiting: list[Any] = []  # The optimizers that have not updated in this epoch.
         self._first_batch = False
         if activations and (reason := why_no_module_hooks()):
@@ -42,7 +42,7 @@ class Probe:
             self._activations = False
 
     def begin_epoch(self) -> None:
-        self._sheet = LocalSheet(self._boundary, self._recorder)
+        self._collector = LocalCollector(self._boundary, self._outlet)
         self._waiting = _optimizers(self._model) if self._grads else []
         if reason := next(filter(None, map(why_no_updates, self._waiting)), ""):
             self._boundary.warn_once(f"write_grads logs nothing: {reason}")
@@ -50,36 +50,36 @@ class Probe:
         self._first_batch = self._activations
 
     def end_epoch(self, epoch: int) -> None:
-        sheet, self._sheet = self._sheet, None
-        if sheet is None:
+        collector, self._collector = self._collector, None
+        if collector is None:
             return
-        if self._grads and not any(key.kind == GRADS for key in sheet.keys):
+        if self._grads and not any(key.kind == GRADS for key in collector.keys):
             self._boundary.warn_once("write_grads saw no update by a Keras optimizer in an epoch")
         with self._boundary.logging(f"epoch {epoch}"):
-            sheet.publish(functools.partial(self._reporter.report, "", epoch), stamp(epoch))
+            collector.publish(functools.partial(self._reporter.report, "", epoch), stamp(epoch))
 
     def before_batch(self) -> None:
-        if self._sheet is not None and (self._first_batch or self._waiting):
-            around_next_step(self._model, self._hooked(self._sheet))
+        if self._collector is not None and (self._first_batch or self._waiting):
+            around_next_step(self._model, self._hooked(self._collector))
 
     @contextlib.contextmanager
-    def _hooked(self, sheet: LocalSheet) -> Iterator[None]:
+    def _hooked(self, collector: LocalCollector) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             if self._first_batch:
                 self._first_batch = False
-                self._hook_layers(sheet, undo)
+                self._hook_layers(collector, undo)
             for optimizer in self._waiting:
-                take = functools.partial(self._take_gradients, sheet, optimizer)
+                take = functools.partial(self._take_gradients, collector, optimizer)
                 undo.enter_context(before_update(optimizer, take))
             yield
 
-    def _hook_layers(self, sheet: LocalSheet, undo: contextlib.ExitStack) -> None:
+    def _hook_layers(self, collector: LocalCollector, undo: contextlib.ExitStack) -> None:
         def took(path: str, layer: Any, args: Any, output: Any) -> None:
             if not recomputing():
                 with self._boundary.logging(f"{ACTIVATIONS}/{path}"):
                     floats = (x for x in keras.tree.flatten(output) if _is_float(x))
                     if (first := next(floats, None)) is not None:
-                        sheet.add([(Key(ACTIVATIONS, path), first)])
+                        collector.add([(Key(ACTIVATIONS, path), first)])
 
         hooks = Hooks()
         undo.callback(hooks.remove)
@@ -89,13 +89,15 @@ class Probe:
             if not (isinstance(layer, keras.Model) or is_cell):
                 hooks.after(layer, functools.partial(took, path))
 
-    def _take_gradients(self, sheet: LocalSheet, optimizer: Any, grads: Any, weights: Any) -> None:
+    def _take_gradients(
+        self, collector: LocalCollector, optimizer: Any, grads: Any, weights: Any
+    ) -> None:
         if optimizer in self._waiting:
             self._waiting.remove(optimizer)
             with self._boundary.logging(GRADS):
                 names = {id(w): name for name, w in named_weights(self._model).items()}
                 pairs = zip(map(id, weights), grads, strict=True)
-                sheet.add([(Key(GRADS, names[w]), grad) for w, grad in pairs if w in names])
+                collector.add([(Key(GRADS, names[w]), grad) for w, grad in pairs if w in names])
 
 
 def _is_float(value: Any) -> bool:

@@ -13,11 +13,10 @@ import keras
 from fastev._proto.wire_pb2 import DT_STRING, TensorProto
 from fastev.arguments import positive_int, stamp
 from fastev.arrays import is_dtensor, is_tensor, to_float, to_reals
-from fastev.diagnostics import require, warn
-from fastev.histogram.edges import DEFAULT
+from fastev.diagnostics import WarnOnce, require, warn
 from fastev.integrations._keras_profiling import PROFILERS, batch_range
 from fastev.integrations._keras_weights import named_layers, named_weights, picture
-from fastev.recording.histograms import log_histograms
+from fastev.outlet import Outlet
 from fastev.summaries.tensors import plugin_summary
 from fastev.writer import SummaryWriter
 
@@ -72,7 +71,7 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
         self._profiled = batch_range(profile_batch)
         self._check_arguments()
         self._writers: dict[str, SummaryWriter] = {}
-        self._complaints: set[str] = set()
+        self._warn_once = WarnOnce()
         self._profiling = contextlib.ExitStack()
         self._profiler_step: Callable[[], None] | None = None
         self._probe: Any = None
@@ -97,11 +96,11 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
         self._finish()  # Keras does not tell its callbacks when a `fit` is interrupted.
         super().set_model(model)
         if self.write_graph and isinstance(self.model, keras.Function | keras.Sequential):
-            recorder = self._writer("train")._recorder
+            outlet = Outlet(self._writer("train"))
             with self._surviving("the model's graph"):
                 layers = TensorProto(dtype=DT_STRING, string_val=[self.model.to_json().encode()])
                 summary = plugin_summary("keras", "graph_keras_model", layers, b"1")
-                recorder.write("keras", summary, stamp(0))
+                outlet.write("keras", lambda: [summary], stamp(0), summary.ByteSize())
 
     def on_train_begin(self, logs: _Logs = None) -> None:
         self._check_model()
@@ -201,9 +200,7 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
         try:
             yield
         except Exception as error:
-            if what not in self._complaints:
-                self._complaints.add(what)
-                warn(f"{what} is not logged: {type(error).__name__}: {error}")
+            self._warn_once(f"{what} is not logged: {type(error).__name__}: {error}", what)
 
     @property
     def _probing(self) -> bool:
@@ -240,8 +237,8 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
         writer, when = self._writer("train"), stamp(epoch)
         for name, weight in named_weights(self.model).items():
             with self._surviving(f"the weight {name!r}"):
-                tag, values = f"{name}/histogram", _values(weight)
-                log_histograms(writer._recorder, [(tag, values)], when, DEFAULT, zoom=True)
+                values = _values(weight)
+                Outlet(writer).add_weight(f"{name}/histogram", values, when)
                 if self.write_images and all(values.shape):
                     pixels = picture(to_reals(values))
                     writer.add_image(f"{name}/image", pixels, epoch, dataformats="HW")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fastev.arrays import HostValues
-from fastev.diagnostics import warn
+from fastev.diagnostics import WarnOnce
 from fastev.histogram.value import Histogram
 from fastev.kernels import checks, copy_kernel, cuda, rows
 from fastev.kernels.protocol import DeviceValues, Kernel, Plan
@@ -21,6 +21,7 @@ OUT_OF_MEMORY = "its device has no memory to spare"
 CAPTURING = "it was logged while a CUDA graph was being captured"
 
 _MOST_ROW_BYTES = 1 << 26
+_warn_once = WarnOnce()
 
 
 class Block(NamedTuple):
@@ -103,13 +104,12 @@ def _count(
         yield Block(taken, cause)
     else:
         yield from _count(kernels[1:], values, taken, plan)
-        if kernels[1] is copy_kernel:
-            _warn_of_copies(values[taken[0]].data.device, values[taken[0]].data.dtype, cause)
-
-
-@functools.lru_cache
-def _warn_of_copies(device: torch.device, dtype: torch.dtype, cause: str) -> None:
-    warn(f"cannot count {dtype} on {device} ({cause}); such tensors are copied to the host instead")
+        data = values[taken[0]].data
+        instead = "copied to the host" if kernels[1] is copy_kernel else "counted more slowly"
+        _warn_once(
+            f"cannot count {data.dtype} on {data.device} ({cause}); such tensors are {instead} "
+            "instead"
+        )
 
 
 def _number(download: cuda.Download, at: int) -> float:

@@ -74,9 +74,10 @@ def _rows(tensors: list[torch.Tensor], plan: Plan, has_zeros: bool) -> torch.Ten
     marks = _marks(plan, low, high)
     upto = _at_most(marks, [matrix] if len(parts) == 1 else _matrices(tensors, dtype, math.nan))
     steps = upto.diff()
-    num, zeros, special = steps[:, :1], steps[:, 2:3], len(_SPECIAL_MARKS)
-    columns = [low, high, total, norm.square(), num, zeros, upto[:, 4:5] - num]
-    columns += [steps[:, special : special + plan.fixed], steps[:, steps.shape[1] - plan.ranged :]]
+    num, zeros, all_but_nan = steps.narrow(1, 0, 1), steps.narrow(1, 2, 1), upto.narrow(1, 4, 1)
+    columns = [low, high, total, norm.square(), num, zeros, all_but_nan - num]
+    columns.append(steps.narrow(1, len(_SPECIAL_MARKS), plan.fixed))
+    columns.append(steps.narrow(1, steps.shape[1] - plan.ranged, plan.ranged))
     return torch.cat(columns, 1)
 
 
@@ -107,8 +108,10 @@ def _marks(plan: Plan, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
     """The marks in the dtype of `low`: for all rows, or for each if some follow from its range."""
     wide = low.dtype is torch.float64
     edges = plan.bins if isinstance(plan.bins, Edges) else None
-    if edges is DEFAULT or edges is None:
-        fixed = _default_marks(low.device)[wide][: None if edges else len(_SPECIAL_MARKS)]
+    if edges is None:
+        fixed = _default_marks(low.device)[wide].narrow(0, 0, len(_SPECIAL_MARKS))
+    elif edges is DEFAULT:
+        fixed = _default_marks(low.device)[wide]
     else:
         fixed = cuda.upload(_fixed_marks(edges, wide), low.device)
     if not plan.ranged:
@@ -116,8 +119,9 @@ def _marks(plan: Plan, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
     starts = fine_starts(low, high) if plan.zoom else _even_starts(low, high, plan.ranged)
     starts = starts.nan_to_num(0.0)  # Those of a range that is empty, or has no width.
     near = starts.to(low.dtype)
-    below = near.where(near < starts, near.nextafter(fixed[:1]))
-    return torch.cat([fixed.expand(len(low), -1), below, fixed[1:2].expand(len(low), -1)], 1)
+    least, greatest = (fixed.narrow(0, at, 1).expand(len(low), -1) for at in range(2))
+    below = near.where(near < starts, near.nextafter(least))
+    return torch.cat([fixed.expand(len(low), -1), below, greatest], 1)
 
 
 def _fixed_marks(edges: Edges, wide: bool) -> Array:

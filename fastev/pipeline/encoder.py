@@ -163,7 +163,7 @@ class Encoder:
         try:
             if job.prepare:
                 prepare_together(job, self.queue)
-            stamp = stamp_fields(job.step, job.wall_time)
+            stamp = stamp_fields(*job.stamp) if job.stamp else b""
             for output in job.build():
                 if isinstance(output, Asset):
                     assets.append(output)
@@ -171,7 +171,8 @@ class Encoder:
                     records.append(message_record(output, stamp))
         except Exception as error:
             assets.clear()  # One may name another that is missing.
-            warn(f"could not log {job.tag!r} at step {job.step}: {type(error).__name__}: {error}")
+            when = f" at step {job.stamp[0]}" if job.stamp else ""
+            warn(f"could not log {job.tag!r}{when}: {type(error).__name__}: {error}")
         if records:
             self._outbox.add(Records(job.run, b"".join(records), len(records), job.scalars))
         if assets:

@@ -33,8 +33,7 @@ class Job:
 
     tag: str
     build: Callable[[], Iterable[Output]]
-    step: int
-    wall_time: float
+    stamp: tuple[int, float] | None  # None if `build` returns nothing.
     run: str = ""
     nbytes: int = 0  # What `build` keeps alive, besides `buffer`.
     buffer: Buffer | None = None  # Recycled once `build` has run.

@@ -36,7 +36,7 @@ class Request(NamedTuple):
 
     bins: Bins
     then: Callable[[Counted], Iterable[Output]]  # It may get them in several parts.
-    stamp: Stamp
+    stamp: Stamp | None  # None if `then` returns nothing to write.
     zoom: bool = False  # Whether a narrow range gets finer buckets than the default ones.
 
 
@@ -142,7 +142,7 @@ def _job(pipeline: Pipeline, key: Any, source: Histogram | HostValues, request: 
             def build() -> Iterable[Output]:
                 return then([(key, counted())])
 
-            return Job(str(key), build, *stamp, "", nbytes, buffer, prepare=prepare)
+            return Job(str(key), build, stamp, "", nbytes, buffer, prepare=prepare)
         source = count(source, bins)
     finish = functools.partial(then, [(key, source)])
-    return Job(str(key), finish, *stamp, nbytes=source.counts.nbytes)
+    return Job(str(key), finish, stamp, nbytes=source.counts.nbytes)

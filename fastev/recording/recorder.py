@@ -8,7 +8,7 @@ from typing import Any
 from fastev._proto.wire_pb2 import Event, Summary
 from fastev.arguments import Stamp, tag_text
 from fastev.arrays import Array
-from fastev.diagnostics import warn
+from fastev.diagnostics import WarnOnce
 from fastev.format.records import MAX_EVENT_BYTES
 from fastev.format.scalars import Series, series
 from fastev.pipeline.jobs import Job, Output, output_bytes
@@ -30,6 +30,7 @@ class Recorder:
         """Histograms that have had a NaN or an infinity. Used in the background only."""
         self.charts: dict[object, Any] = {}
         """The custom scalar charts so far."""
+        self.warn_once = WarnOnce(MAX_TAGS)
         self._run_series: dict[tuple[str, str], Series] = {}
         self._kinds: dict[tuple[str, str], str] = {}
         self._seen: set[object] = set()
@@ -74,15 +75,11 @@ class Recorder:
         self._seen.add(key)
         return True
 
-    def warn_once(self, message: str) -> None:
-        if self.first_time(message):
-            warn(message)
-
     def defer(
         self,
         tag: str,
         build: Callable[[], Iterable[Output]],
-        stamp: Stamp,
+        stamp: Stamp | None,
         nbytes: int = 0,
         run: str = "",
     ) -> None:
@@ -90,7 +87,7 @@ class Recorder:
 
         `build` must not read anything that the user can change, and keeps `nbytes` alive.
         """
-        self.pipeline.submit(Job(tag, build, stamp.step, stamp.wall_time, run, nbytes))
+        self.pipeline.submit(Job(tag, build, stamp, run, nbytes))
 
     def defer_arrays(
         self,
@@ -106,7 +103,7 @@ class Recorder:
         """
         if snapshot := take_snapshot(self.pipeline, arrays):
             copies, copied, buffer = snapshot
-            job = Job(tag, lambda: build(*copies), *stamp, "", nbytes + copied, buffer)
+            job = Job(tag, lambda: build(*copies), stamp, "", nbytes + copied, buffer)
             self.pipeline.submit(job)
         else:
             built = list(build(*arrays))

@@ -54,7 +54,7 @@ def log_tensor_scalar(recorder: Recorder, tag: Any, value: Any, stamp: Stamp, do
     if number is None:
         _fetch(recorder, [_Distant("", tag, plain_tensor(value), encode)], stamp)
     else:
-        recorder.pipeline.submit(Job(tag, lambda: [encode(tag, number)], *stamp, scalars=True))
+        recorder.pipeline.submit(Job(tag, lambda: [encode(tag, number)], stamp, scalars=True))
 
 
 def _is_distant(value: Any) -> bool:
@@ -80,7 +80,7 @@ def _fetch(recorder: Recorder, scalars: list[_Distant], stamp: Stamp) -> None:
                 recorder.warn_once(f"{tag!r} is skipped: {later}")
             else:
                 build = functools.partial(_encoded, encode, tag, later)
-                recorder.pipeline.submit(Job(tag, build, *stamp, run, scalars=True))
+                recorder.pipeline.submit(Job(tag, build, stamp, run, scalars=True))
 
 
 def _encoded(

@@ -71,7 +71,7 @@ def test_waiting_tensors_get_one_core_each_and_are_counted_once(tmp_path, monkey
 @pytest.mark.parametrize("awaited", [False, True])
 def test_a_lone_tensor_takes_spare_cores_only_if_it_is_awaited(awaited):
     cores = []
-    job = Job("h", list, *stamp(0), prepare=lambda: cores.append(threads.cores_to_use()))
+    job = Job("h", list, stamp(0), prepare=lambda: cores.append(threads.cores_to_use()))
     prepare_together(job, collections.deque([Barrier(False)] * awaited))
     if job.prepare:  # As its `build` would.
         job.prepare()
@@ -83,7 +83,7 @@ def test_a_job_that_fails_early_is_reported_as_itself_and_costs_no_other(tmp_pat
     fail = functools.partial(bytes, 1 << 62)
     with pytest.warns(UserWarning) as caught, backlog(tmp_path) as writer:
         writer.add_histogram("h", np.ones(50_000), 0)
-        writer._recorder.pipeline.submit(Job("bad", fail, *stamp(7), prepare=fail))
+        writer._recorder.pipeline.submit(Job("bad", fail, stamp(7), prepare=fail))
         writer.add_histogram("h", np.ones(50_000), 1)
     assert ["'bad' at step 7: MemoryError" in str(each.message) for each in caught] == [True]
     assert [step for step, _ in readers.histograms(tmp_path)["h"]] == [0, 1]

@@ -16,7 +16,7 @@ def test_serialised_summaries_get_the_bytes_that_tensorboard_would_write(tmp_pat
     summaries.append(Summary())
     with SummaryWriter(tmp_path) as writer:
         serialised = [summary.SerializeToString() for summary in summaries]
-        writer._pipeline.submit(Job("many", lambda: serialised, step, 12.5))
+        writer._pipeline.submit(Job("many", lambda: serialised, (step, 12.5)))
     events = [Event(wall_time=12.5, step=step, summary=summary) for summary in summaries]
     [file] = readers.event_files(tmp_path)
     expected = b"".join(tensorboard_record(event.SerializeToString()) for event in events)
@@ -30,5 +30,5 @@ def test_what_a_job_yielded_before_it_failed_is_written(tmp_path):
         raise KeyError("the second")
 
     with pytest.warns(UserWarning, match="the second"), SummaryWriter(tmp_path) as writer:
-        writer._pipeline.submit(Job("half", build, 3, 12.5))
+        writer._pipeline.submit(Job("half", build, (3, 12.5)))
     assert readers.scalars(tmp_path) == {"a": [(3, 1)]}

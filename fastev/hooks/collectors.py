@@ -17,28 +17,24 @@ from fastev.histogram.edges import DEFAULT
 from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.kernels import cuda
 from fastev.kernels.dispatch import stays_on_device
-from fastev.pipeline.jobs import Output
-from fastev.recording import Recorder
-from fastev.recording.histograms import Request, reduce
+from fastev.outlet import Outlet, Output
 from fastev.settings import forced_kernel
 
 _HOLD_UP_TO, _MOST_HELD = 1 << 16, 128
-_UNUSED = Stamp(0, 0.0)  # For jobs that write nothing.
 
-
-Entry: TypeAlias = tuple[Key, torch.Tensor]
+Keyed: TypeAlias = tuple[Key, torch.Tensor]
 Report: TypeAlias = Callable[[dict[Key, Histogram]], Iterable[Output]]
 
 
-class Sheet(abc.ABC):
+class Collector(abc.ABC):
     """Values that are added under one key merge. Keys keep the order of their first use."""
 
-    def __init__(self, guard: ErrorBoundary) -> None:
+    def __init__(self, boundary: ErrorBoundary) -> None:
         self.keys: dict[Key, None] = {}
-        self._guard = guard
-        self._held: list[Entry] = []
+        self._boundary = boundary
+        self._held: list[Keyed] = []
 
-    def add(self, entries: list[Entry]) -> None:
+    def add(self, entries: list[Keyed]) -> None:
         """Take the values as they are now."""
         self.keys.update(dict.fromkeys([key for key, _ in entries]))
         if len(entries) == 1 and _worth_holding(entries[0][1]):
@@ -48,8 +44,8 @@ class Sheet(abc.ABC):
         elif entries:
             self._count(entries)
 
-    def absorb(self, other: Sheet) -> None:
-        """Take over what another sheet of the same kind has collected."""
+    def absorb(self, other: Collector) -> None:
+        """Take over what another collector of the same kind has collected."""
         self.keys.update(other.keys)
         other._count_held()
         self._merge(other)
@@ -65,53 +61,49 @@ class Sheet(abc.ABC):
             self._count(held)
 
     @abc.abstractmethod
-    def _count(self, entries: list[Entry]) -> None: ...
+    def _count(self, entries: list[Keyed]) -> None: ...
 
     @abc.abstractmethod
-    def _merge(self, other: Sheet) -> None: ...
+    def _merge(self, other: Collector) -> None: ...
 
     @abc.abstractmethod
     def _publish(self, report: Report | None, stamp: Stamp) -> None: ...
 
 
-class LocalSheet(Sheet):
+class LocalCollector(Collector):
     """This process's view. Histograms merge in the background, which alone touches `_found`."""
 
-    def __init__(self, guard: ErrorBoundary, recorder: Recorder) -> None:
-        super().__init__(guard)
-        self._recorder = recorder
+    def __init__(self, boundary: ErrorBoundary, outlet: Outlet) -> None:
+        super().__init__(boundary)
+        self._outlet = outlet
         self._found: dict[Key, Histogram] = {}
 
-    def _count(self, entries: list[Entry]) -> None:
+    def _count(self, entries: list[Keyed]) -> None:
         if any(is_dtensor(values) and not _is_whole(values) for _, values in entries):
-            self._guard.warn_once(
+            self._boundary.warn_once(
                 "watch logs only this rank's part of each DTensor; to merge the parts, call it "
                 "on every rank, after sharding the model and without distributed=False"
             )
         then = functools.partial(_merge_into, self._found)
         for zoom, alike in by_zoom(entries):
             try:
-                reduce(self._recorder, alike, Request(DEFAULT, then, _UNUSED, zoom))
+                self._outlet.count(alike, then, zoom)
             except (TypeError, ValueError) as error:  # None was counted, so find the culprits.
                 if len(alike) == 1:
-                    self._guard.failed(str(alike[0][0]), error)
+                    self._boundary.failed(str(alike[0][0]), error)
                 else:
                     for entry in alike:
                         self._count([entry])
 
-    def _merge(self, other: Sheet) -> None:
-        assert isinstance(other, LocalSheet)
+    def _merge(self, other: Collector) -> None:
+        assert isinstance(other, LocalCollector)
         found, more = self._found, other._found
-
-        def merge() -> tuple[()]:
-            return _merge_into(found, more.items())
-
-        self._recorder.defer("watch", merge, _UNUSED)
+        self._outlet.run("watch", lambda: _merge_into(found, more.items()))
 
     def _publish(self, report: Report | None, stamp: Stamp) -> None:
         assert report is not None
         keys, found = list(self.keys), self._found
-        self._recorder.defer(
+        self._outlet.write(
             "watch",
             lambda: report({key: found[key] for key in keys if key in found}),
             stamp,
@@ -119,13 +111,13 @@ class LocalSheet(Sheet):
         )
 
 
-class BlankSheet(Sheet):
+class NullCollector(Collector):
     """For a rank that neither writes nor communicates."""
 
-    def _count(self, entries: list[Entry]) -> None:
+    def _count(self, entries: list[Keyed]) -> None:
         pass
 
-    def _merge(self, other: Sheet) -> None:
+    def _merge(self, other: Collector) -> None:
         pass
 
     def _publish(self, report: Report | None, stamp: Stamp) -> None:
@@ -139,7 +131,7 @@ def _worth_holding(tensor: torch.Tensor) -> bool:
     return stays_on_device(tensor, forced_kernel()) and cuda.is_plain_stream(tensor.device)
 
 
-def by_zoom(entries: list[Entry]) -> list[tuple[bool, list[Entry]]]:
+def by_zoom(entries: list[Keyed]) -> list[tuple[bool, list[Keyed]]]:
     """The weights, whose narrow ranges get finer buckets, apart from the rest."""
     weights = [entry for entry in entries if entry[0].kind == WEIGHTS]
     rest = [entry for entry in entries if entry[0].kind != WEIGHTS]
@@ -150,7 +142,6 @@ def _is_whole(dtensor: Any) -> bool:
     return all(place.is_replicate() for place in dtensor.placements)
 
 
-def _merge_into(found: dict[Key, Histogram], more: Iterable[tuple[Key, Histogram]]) -> tuple[()]:
+def _merge_into(found: dict[Key, Histogram], more: Iterable[tuple[Key, Histogram]]) -> None:
     for key, histogram in more:
         found[key] = found[key] + histogram if key in found else histogram
-    return ()
