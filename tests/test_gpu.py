@@ -266,3 +266,42 @@ def test_ranks_merge_through_nccl(tmp_path):
     assert_holds(found["weights/0.weight", 0], mlp()[0].weight)
     assert_holds(found["weights/5.weight", 0], torch.ones(2))
     assert found["activations/1", 1].num == 40
+
+
+@gpu
+def test_a_device_side_assertion_loses_only_what_came_after_it(tmp_path):
+    code = """
+        import sys, torch, fastev
+        tensor, wrong = torch.ones(1000, device="cuda"), torch.tensor([5000], device="cuda")
+        with fastev.SummaryWriter(sys.argv[1]) as writer:
+            for step in range(3):
+                if step == 2:
+                    writer.flush()
+                    torch.cuda._sleep(2_000_000_000)
+                    tensor[wrong]
+                writer.add_histogram("h", tensor, step)
+                writer.add_scalar("s", tensor[0], step)
+                writer.add_scalar("host", 1.0, step)
+    """
+    said = readers.python(code, tmp_path, env={**AS_A_USER, "FASTEV_KERNEL": "triton"}).stderr
+    assert "could not log 'h' at step 2" in said
+    assert steps(tmp_path) == {"h": [0, 1]}
+    assert scalars(tmp_path) == {"s": [(0, 1), (1, 1)], "host": [(0, 1), (1, 1), (2, 1)]}
+
+
+@gpu
+def test_a_model_that_replays_cuda_graphs(tmp_path, kernel):
+    model, x = mlp().cuda(), batch().cuda()
+    optimizer, grads = torch.optim.SGD(model.parameters(), 0.1), []
+    compiled = torch.compile(model, backend="cudagraphs")
+    with (
+        SummaryWriter(tmp_path) as writer,
+        fastev.watch(compiled, writer, optimizer=optimizer, every=1, activations=False),
+    ):
+        for _ in range(5):
+            optimizer.zero_grad()
+            compiled(x).square().sum().backward()
+            grads.append(model[0].weight.grad.clone())
+            optimizer.step()
+    for step, grad in enumerate(grads):
+        assert_holds(logged(tmp_path)["grads/0.weight", step], grad.cpu())

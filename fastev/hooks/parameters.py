@@ -12,6 +12,7 @@ from fastev.arrays import is_dtensor
 from fastev.health.tags import GRADS, UPDATES, WEIGHTS, Key
 from fastev.hooks.collectors import Collector, Keyed
 from fastev.hooks.selection import Selector, pick_parameters, places
+from fastev.kernels import dispatch
 from fastev.torch_internals import gradient_scale
 
 _BATCH_VALUES = 1 << 24
@@ -33,6 +34,12 @@ class Parameters:
         self._weights = weights or ((True,) if updates else ())  # A ratio needs its weight.
         self._grads, self._updates = grads, updates
         self._before: dict[Optimizer, list[tuple[str, nn.Parameter, torch.Tensor]]] = {}
+        self._rest: dict[str, nn.Parameter] | None = None  # The weights that `take` left out.
+
+    def expect(self, steps: int) -> None:
+        """Have the kernels ready for so many logged steps."""
+        grads = (p for p in self._pick(self._grads).values() if p.requires_grad)
+        dispatch.expect([*self._pick(self._weights).values(), *grads], steps)
 
     def take(self, collector: Collector, optimizer: Optimizer | None) -> None:
         """Add the weights and gradients that `optimizer` is about to use, or all of them."""
@@ -43,7 +50,8 @@ class Parameters:
             # An optimizer that holds master copies of the parameters answers for the originals.
             copies = not any(id(p) in owners for p in self._model.parameters())
             unowned = self._optimizers[0] if copies else None
-            weights = {n: p for n, p in weights.items() if owners.get(id(p), unowned) is optimizer}
+            own = {n: p for n, p in weights.items() if owners.get(id(p), unowned) is optimizer}
+            weights, self._rest = own, {n: p for n, p in weights.items() if n not in own}
             grads = {n: p for n, p in grads.items() if owners.get(id(p), unowned) is optimizer}
             if self._updates:
                 self._before[optimizer] = [
@@ -55,7 +63,8 @@ class Parameters:
 
     def take_rest(self, collector: Collector) -> None:
         """Add the weights that no optimizer has stepped."""
-        named = ((Key(WEIGHTS, name), p) for name, p in self._pick(self._weights).items())
+        rest, self._rest = self._pick(self._weights) if self._rest is None else self._rest, None
+        named = ((Key(WEIGHTS, name), p) for name, p in rest.items())
         _add(collector, [entry for entry in named if entry[0] not in collector.keys])
 
     def take_updates(self, collectors: list[Collector], optimizer: Optimizer) -> None:
@@ -96,7 +105,7 @@ def _add(collector: Collector, entries: Iterable[Keyed], computed: bool = False)
     batch: list[Keyed] = []
     size = 0
     for key, tensor in entries:
-        if tensor.is_complex() and not is_dtensor(tensor):
+        if tensor.dtype.is_complex and not is_dtensor(tensor):
             tensor = torch.view_as_real(tensor.resolve_conj())
         batch.append((key, tensor))
         if computed and (size := size + tensor.numel()) >= _BATCH_VALUES:

@@ -80,17 +80,22 @@ def _wrapped(module: nn.Module) -> nn.Module | None:
 
 def places(model: nn.Module) -> list[Place]:
     """Every module, parents first. A wrapper has the path of the module that it wraps."""
-    found = []
+    found, seen = [], set()
     stack = [Place("", model, None)]
     while stack:
         place = stack.pop()
         found.append(place)
-        if (inner := _wrapped(place.module)) is not None:
-            stack.append(Place(place.path, inner, place))
+        path, module, _ = place
+        seen.add(id(module))
+        if not (inside := children(module)):
             continue
-        for name, child in reversed(children(place.module).items()):
-            if child is not None and all(child is not p.module for p in place.lineage()):
-                stack.append(Place(_join(place.path, name), child, place))
+        if (inner := _wrapped(module)) is not None:
+            stack.append(Place(path, inner, place))
+            continue
+        for name, child in reversed(inside.items()):
+            circular = id(child) in seen and any(child is p.module for p in place.lineage())
+            if child is not None and not circular:
+                stack.append(Place(_join(path, name), child, place))
     return found
 
 

@@ -35,6 +35,9 @@ from fastev.outlet import Outlet, Reporter
 from fastev.torch_internals import require_version
 from fastev.writer import SummaryWriter
 
+_FORESEEN_STEPS = 32
+"""How many logged steps a run is taken to have, in judging whether loading a kernel pays."""
+
 
 def watch(
     model: nn.Module,
@@ -100,6 +103,9 @@ def watch(
     else:  # There is nowhere to write and nobody to send to.
         new_collector = functools.partial(NullCollector, boundary)
         schedule, modules = Schedule(None, None), ()
+    if schedule.every:
+        with boundary.logging("the model's parameters"):
+            parameters.expect(_FORESEEN_STEPS)
     outputs = Activations(model, modules, boundary, new_collector, schedule.stalled)
     reporter = outlet.reporter(bool(shown)) if outlet else None
     output = _Output(writer, reporter, prefix and prefix + "/", group is not None)

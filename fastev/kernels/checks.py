@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import math
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -40,16 +42,18 @@ def fuses(device: torch.device, forced: str | None) -> bool:
     if forced not in (None, "triton"):
         return False
     verdict = _verdicts.get((triton_kernel, device))
-    if verdict is None and (forced or expect(device)):
+    if verdict is None and (forced or _is_meant_for(device)):
         said = f"cannot use the fused kernel on {device} ({{}}); going on with a slower one"
         wait = forced is not None
         verdict = _judge(triton_kernel, device, lambda: _compiled(device, wait), said)
     return verdict is True
 
 
-def expect(device: torch.device) -> bool:
-    """Whether the fused kernel is meant for this device."""
-    return _is_nvidia(device) and importlib.util.find_spec("triton") is not None
+@functools.cache
+def _is_meant_for(device: torch.device) -> bool:
+    """The executable of a frozen program is no Python, so it cannot run the compiler."""
+    frozen = getattr(sys, "frozen", False)
+    return _is_nvidia(device) and not frozen and importlib.util.find_spec("triton") is not None
 
 
 def _is_nvidia(device: torch.device) -> bool:

@@ -18,7 +18,7 @@ import torch
 
 from fastev.arrays import Array
 
-_ASK_AFTER_SECONDS = 30.0
+_ASK_AFTER_SECONDS = 5.0
 _LONGEST_NAP = 0.005
 
 _spent: list[object] = []
@@ -83,13 +83,16 @@ def _send(tensor: torch.Tensor) -> tuple[Array, torch.cuda.Event]:
 
 
 def _receive(landing: Array, event: torch.cuda.Event, sent: float) -> Array:
+    asked = sent
     while not landing[-1]:
-        waited = time.monotonic() - sent
+        now = time.monotonic()
         # A device that has failed never raises the flag, but its event raises the error. No capture
         # has begun by now, since `torch.cuda.graph` first waits for all pending work.
-        if waited > _ASK_AFTER_SECONDS and event.query():
-            break
-        time.sleep(min(waited / 8 + 2e-5, _LONGEST_NAP))
+        if now - asked > _ASK_AFTER_SECONDS:
+            if event.query():
+                break
+            asked = now
+        time.sleep(min((now - sent) / 8 + 2e-5, _LONGEST_NAP))
     return landing[:-1]
 
 

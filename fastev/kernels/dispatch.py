@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from fastev.arrays import Array, HostValues, host_values, is_plain, is_tensor, stored_values
 from fastev.histogram.edges import DEFAULT, Bins, parse_bins
 from fastev.histogram.value import Histogram
+from fastev.kernels import cpu
 from fastev.kernels.host import host_histogram, sum_squares
 from fastev.kernels.protocol import SQUARES, DeviceValues, Plan
 from fastev.settings import forced_kernel, triton_interprets
@@ -42,6 +43,21 @@ def located(values: object, bins: Bins, forced: str | None) -> HostValues | Devi
     from fastev.kernels import device
 
     return device.from_host(host_values(values))
+
+
+def expect(tensors: Iterable[torch.Tensor], times: int) -> None:
+    """Start on what is slow to make ready, for tensors that will be counted about so many times."""
+    from fastev.kernels import checks
+
+    forced, on_host, devices = forced_kernel(), 0, set()
+    for tensor in tensors:
+        if stays_on_device(tensor, forced):
+            devices.add(tensor.device)
+        else:
+            on_host += tensor.numel()
+    for device in devices:
+        checks.fuses(device, forced)
+    cpu.expect(on_host * times)
 
 
 def histogram_of(values: object, bins: object) -> Histogram:
