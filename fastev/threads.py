@@ -1,7 +1,12 @@
 """fastev's own threads."""
 
+from __future__ import annotations
+
 import contextlib
 import contextvars
+import functools
+import os
+import queue
 import sys
 import threading
 from collections.abc import Callable
@@ -12,7 +17,11 @@ from fastev.settings import thread_limit
 T = TypeVar("T")
 
 _PREFIX = "fastev-"
+_LINGER_SECONDS = 0.05
 _local = threading.local()
+_idle: list[tuple[threading.Thread, queue.SimpleQueue[_Offer | None]]] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
 
 
 def start_thread(
@@ -40,9 +49,9 @@ def cores_to_use() -> int:
 
 
 def run_together(work: Callable[[int], T], count: int) -> list[T]:
-    """`[work(i) for i in range(count)]`, on this thread and `count - 1` others.
+    """`[work(i) for i in range(count)]`, on this thread and up to `count - 1` helpers.
 
-    A call that fails or finds no thread is made again on this one, where it can raise.
+    A call that fails is made again on this thread, where it can raise.
     """
     results: dict[int, T] = {}
 
@@ -55,11 +64,66 @@ def run_together(work: Callable[[int], T], count: int) -> list[T]:
         finally:
             _local.sharing = before
 
-    others = [start_thread("kernel", share, i) for i in range(1, count)]
+    offers = [_offer(functools.partial(share, i)) for i in range(1, count)]
     share(0)
-    for thread in filter(None, others):
-        thread.join()
+    for offer in offers:
+        if not offer.take():
+            offer.done.acquire()
     return [results[i] if i in results else work(i) for i in range(count)]
+
+
+def dismiss_helpers() -> None:
+    """End the helpers that have nothing to do."""
+    with contextlib.suppress(IndexError):
+        while True:
+            thread, inbox = _idle.pop()
+            inbox.put(None)
+            thread.join(_LINGER_SECONDS)
+
+
+class _Offer:
+    """A task for a helper. Whoever offered it takes it back if the helper is late or gone."""
+
+    def __init__(self, task: Callable[[], None]) -> None:
+        self._task = [task]
+        self.done = threading.Lock()
+        self.done.acquire()
+
+    def take(self) -> bool:
+        """Run the task, unless another thread has taken it."""
+        try:
+            task = self._task.pop()
+        except IndexError:
+            return False
+        task()
+        return True
+
+
+def _offer(task: Callable[[], None]) -> _Offer:
+    offer = _Offer(task)
+    try:
+        _idle.pop()[1].put(offer)
+    except IndexError:
+        start_thread("kernel", _help, offer)
+    return offer
+
+
+def _help(offer: _Offer | None) -> None:
+    """Starting a thread takes as long as counting 300,000 values, so it stays for the next ones."""
+    inbox: queue.SimpleQueue[_Offer | None] = queue.SimpleQueue()
+    helper = (threading.current_thread(), inbox)
+    while offer:
+        try:
+            offer.take()
+            _idle.append(helper)
+        finally:
+            offer.done.release()
+        try:
+            offer = inbox.get(timeout=_LINGER_SECONDS)
+        except queue.Empty:
+            offer = None
+    with contextlib.suppress(ValueError):
+        _idle.remove(helper)
 
 
 def on_own_thread() -> bool:

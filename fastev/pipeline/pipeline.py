@@ -15,7 +15,7 @@ from fastev.pipeline.encoder import MAX_QUEUED, TICK, Encoder, Phase, is_urgent
 from fastev.pipeline.jobs import Job
 from fastev.pipeline.outgoing import Barrier, Records
 from fastev.pipeline.storer import Storer
-from fastev.threads import on_own_thread
+from fastev.threads import dismiss_helpers, on_own_thread
 
 _POLL = 0.005
 _BRIEF_TRY_SECONDS = 2.0
@@ -96,6 +96,7 @@ class Pipeline:
         if self._settle(closing=True, last_try=self._brief_try()):
             self.encoder.worker.join(TICK / 4)
             self._storer.worker.join(TICK / 4)
+            dismiss_helpers()
         elif _can_wait() and (cause := self._storer.outage()):
             if strict:
                 raise OSError(self._complaint(cause))
