@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 
+_NUMBERS = frozenset([int, np.float32, np.float64])
+
 
 class HostValues(NamedTuple):
     """Real numbers in host memory, in no particular order.
@@ -95,11 +97,27 @@ def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
+def plain_floats(values: object) -> Array | None:
+    """`values` as an array, if they are dense, on the host, and float32 or wider."""
+    if is_tensor(values):
+        torch = sys.modules["torch"]
+        own = type(values) is torch.Tensor or type(values) is torch.nn.Parameter
+        if not (own and values.is_cpu and values.itemsize > 2):
+            return None
+        try:
+            values = values.numpy(force=True)
+        except (TypeError, RuntimeError):  # It is sparse, nested or the like.
+            return None
+    if type(values) is np.ndarray and values.itemsize > 2 and values.dtype.kind == "f":
+        return values
+    return None
+
+
 def host_values(values: object) -> HostValues:
     """`values` as a bag of real numbers, sharing its memory wherever that is on the host."""
+    if (data := plain_floats(values)) is not None:
+        return HostValues(data)
     if is_tensor(values):
-        if values.is_cpu and is_plain(values) and values.itemsize > 2:
-            return HostValues(values.numpy(force=True))
         tensor, zeros = stored_values(values)
         return _tensor_values(tensor.cpu(), zeros)
     if type(values) is not np.ndarray:
@@ -128,6 +146,17 @@ def to_numpy(values: object) -> Array:
 def to_reals(values: object) -> Array:
     """As `to_numpy`, for what must be real numbers."""
     return _real(to_numpy(values), values)
+
+
+def plain_number(value: Any) -> float | None:
+    """As `to_float`, if this is a number or a tensor on the CPU that holds one. It never raises."""
+    kind = type(value)
+    try:
+        if kind is getattr(sys.modules.get("torch"), "Tensor", None):
+            return float(value.item()) if value.is_cpu else None
+        return float(value) if kind in _NUMBERS else None
+    except Exception:
+        return None
 
 
 def to_float(value: Any) -> float:

@@ -8,10 +8,19 @@ _DEFAULT_THREADS = 4
 
 def forced_kernel() -> str | None:
     """The kernel that `FASTEV_KERNEL` names, if any."""
-    name = os.environ.get("FASTEV_KERNEL", "").strip().lower()
+    name = _kernel_name()
     if name and name not in _KERNELS:
         raise ValueError(f"FASTEV_KERNEL must be one of {', '.join(_KERNELS)}, got {name!r}")
     return name or None
+
+
+def forces_device_kernel() -> bool:
+    """Whether `FASTEV_KERNEL` sends even CPU tensors to a device's kernel, as tests do."""
+    return _kernel_name() in ("torch", "triton")
+
+
+def _kernel_name() -> str:
+    return os.environ.get("FASTEV_KERNEL", "").strip().lower()
 
 
 def triton_interprets() -> bool:

@@ -23,13 +23,14 @@ from fastev.arguments import (
     tag_text,
     utf8,
 )
+from fastev.arrays import plain_number
 from fastev.diagnostics import naming
 from fastev.directories import default_dir
 from fastev.histogram.edges import DEFAULT, Bins, parse_bins
 from fastev.pipeline.destination import Destination
 from fastev.pipeline.pipeline import Pipeline
 from fastev.recording import Recorder
-from fastev.recording.histograms import log_histograms
+from fastev.recording.histograms import log_histograms, log_if_small
 from fastev.recording.recorder import check_event_size
 from fastev.recording.scalars import log_scalars, log_tensor_scalar
 from fastev.summaries import text
@@ -171,8 +172,11 @@ class SummaryWriter:
 
         `new_style` stores it as a tensor, and `double_precision` then as a float64.
         """
+        number = scalar_value
+        if type(number) is not float and self._recorder.short_ways:
+            number = plain_number(number)
         if (
-            type(scalar_value) is float
+            type(number) is float
             and type(global_step) is int
             and -STEP_LIMIT <= global_step < STEP_LIMIT
             and walltime is None
@@ -182,7 +186,7 @@ class SummaryWriter:
         ):
             encoder = self._pipeline.encoder
             queue = encoder.queue
-            queue.append((series, scalar_value, global_step, time()))
+            queue.append((series, number, global_step, time()))
             if len(queue) > encoder.attention:
                 self._pipeline.attend()
             return
@@ -260,6 +264,16 @@ class SummaryWriter:
                 name of a rule of `np.histogram_bin_edges`. A `Histogram` keeps its own edges.
             max_bins: Merge neighbouring buckets until there are at most this many.
         """
+        if (
+            type(global_step) is int
+            and -STEP_LIMIT <= global_step < STEP_LIMIT
+            and walltime is max_bins is self._default_bins is None
+            and type(tag) is type(bins) is str
+            and bins == "tensorflow"
+            and tag in self._recorder.histogram_tags
+            and log_if_small(self._recorder, tag, values, global_step)
+        ):
+            return
         with naming(tag):
             options = self._histogram_options(global_step, bins, walltime, max_bins)
         log_histograms(self._recorder, [(tag, values)], *options)

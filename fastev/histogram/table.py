@@ -22,25 +22,19 @@ from fastev.arrays import Array
 from fastev.histogram.edges import DEFAULT
 
 ZERO, INF, NAN = len(DEFAULT), len(DEFAULT) + 1, len(DEFAULT) + 2
-MEANINGS = NAN + 1
 ZERO_BUCKET = len(DEFAULT) // 2
+SLOTS = 2 * (ZERO_BUCKET + 3)
+"""For each sign, the positive first: zero, the buckets away from zero, infinity and NaN."""
 
 
-class Cells(NamedTuple):
+class SlotTable(NamedTuple):
     shift: np.unsignedinteger[Any]
     addend: Array
     meaning: Array  # Of each slot: a bucket, ZERO, INF or NAN.
 
 
-def split_tally(tally: Array) -> tuple[Array, int, int, int]:
-    """From counts by meaning: the counts by bucket, and the zeros, NaN and infinities."""
-    zeros, infs, nans = tally[ZERO:].tolist()
-    tally[ZERO_BUCKET] += zeros
-    return tally[:ZERO], zeros, nans, infs
-
-
 @functools.cache
-def cells(dtype: np.dtype[Any]) -> Cells:
+def slot_table(dtype: np.dtype[Any]) -> SlotTable:
     """The table for float32 or float64."""
     bits = np.dtype(f"u{dtype.itemsize}")
     shift, one = bits.type(np.finfo(dtype).nmant - 4), bits.type(1)
@@ -60,4 +54,5 @@ def cells(dtype: np.dtype[Any]) -> Cells:
     slot = np.searchsorted(starts, first, "right") - 1
     to_next = np.roll(starts, -1)[slot] - first
     carry = (one << shift) - np.minimum(to_next, one << shift)
-    return Cells(shift, (slot.astype(bits) << shift) - first + carry, meaning.astype(np.int64))
+    addend = (slot.astype(bits) << shift) - first + carry
+    return SlotTable(shift, addend, meaning.astype(np.int64))

@@ -11,7 +11,7 @@ import numpy as np
 from fastev.arrays import Array
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, init=False, repr=False)
 class Histogram:
     """Exact counts and statistics of some numbers. Make one with `Histogram.of`.
 
@@ -22,17 +22,34 @@ class Histogram:
 
     counts: Array
     edges: Array
-    num: int = 0
-    min: float = math.inf
-    max: float = -math.inf
-    sum: float = 0.0
-    sum_squares: float = 0.0
-    zeros: int = 0
-    nans: int = 0
-    infs: int = 0
+    num: int
+    min: float
+    max: float
+    sum: float
+    sum_squares: float
+    zeros: int
+    nans: int
+    infs: int
 
-    def __post_init__(self) -> None:
-        self.counts.flags.writeable = False
+    def __init__(
+        self,
+        counts: Array,
+        edges: Array,
+        num: int = 0,
+        min: float = math.inf,
+        max: float = -math.inf,
+        sum: float = 0.0,
+        sum_squares: float = 0.0,
+        zeros: int = 0,
+        nans: int = 0,
+        infs: int = 0,
+    ) -> None:
+        counts.setflags(write=False)
+        fields = vars(self)  # A frozen dataclass's own way of setting them takes twice as long.
+        fields["counts"], fields["edges"], fields["num"] = counts, edges, num
+        fields["min"], fields["max"] = min, max
+        fields["sum"], fields["sum_squares"] = sum, sum_squares
+        fields["zeros"], fields["nans"], fields["infs"] = zeros, nans, infs
 
     @staticmethod
     def of(values: Any, bins: Any = "tensorflow") -> Histogram:

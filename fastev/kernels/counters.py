@@ -8,33 +8,16 @@ import numpy as np
 
 from fastev.arrays import Array
 from fastev.histogram.edges import DEFAULT, Edges
-from fastev.histogram.table import MEANINGS, cells, split_tally
+from fastev.histogram.table import SLOTS, slot_table
+from fastev.histogram.tallies import split_slots
 
 BLOCK = 1 << 17
 """The most values that a counter takes at once, so that its indices stay in the cache."""
 
-_SIMD = np.show_config("dicts").get("SIMD Extensions", {})
-SORTS_QUICKLY = not {"X86_V4", "AVX512_SKX"}.isdisjoint(
-    [*_SIMD.get("baseline", ()), *_SIMD.get("found", ())]
-)
-"""With AVX-512, sorting float32 beats the table where many values are equal, as after a ReLU."""
 
-
-def probe(data: Array) -> list[float]:
-    """A few of the values, to choose a way of counting. Whichever it is, all are counted."""
-    return list(data.flat[:: data.size // 24 | 1].tolist())
-
-
-def _repetitive(data: Array) -> bool:
-    few = probe(data)
-    return len(set(few)) < 0.8 * len(few)
-
-
-def counter_for(data: Array, dtype: np.dtype[Any], edges: Edges) -> Counter:
-    if SORTS_QUICKLY and dtype == np.float32 and _repetitive(data):
-        return Counter(dtype, edges)
+def counter_for(dtype: np.dtype[Any], edges: Edges) -> Counter:
     if edges is DEFAULT:
-        return _CellCounter(dtype)
+        return _TableCounter(dtype)
     return (_EvenCounter if _EvenCounter.fits(dtype, edges) else Counter)(dtype, edges)
 
 
@@ -83,26 +66,29 @@ class _EvenCounter(Counter):
         self._counts += np.bincount(nearest, minlength=len(self._counts))
 
 
-class _CellCounter(Counter):
+class _TableCounter(Counter):
     """Counts on the default edges, by looking up each value's top bits."""
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
-        self._cells = cells(dtype)
-        self._counts = np.zeros(len(self._cells.meaning), np.int64)
+        self._counts = np.zeros(SLOTS, np.int64)
         self._index = np.empty(BLOCK, np.intp)
-        self._moved = np.empty(BLOCK, self._cells.addend.dtype)
+        self._moved = np.empty(BLOCK, f"u{dtype.itemsize}")
 
     def add(self, chunk: Array) -> None:
-        shift, addend, _ = self._cells
-        bits = chunk.view(addend.dtype)
-        index, moved = self._index[: chunk.size], self._moved[: chunk.size]
-        np.right_shift(bits, shift, out=index, casting="unsafe")
-        addend.take(index, out=moved, mode="wrap")
-        moved += bits
-        np.right_shift(moved, shift, out=index, casting="unsafe")
-        self._counts += np.bincount(index, minlength=len(self._counts))
+        slots = find_slots(chunk, self._index[: chunk.size], self._moved[: chunk.size])
+        self._counts += np.bincount(slots, minlength=SLOTS)
 
     def result(self) -> tuple[Array, int]:
-        tally = np.zeros(MEANINGS, np.int64)
-        np.add.at(tally, self._cells.meaning, self._counts)
-        return split_tally(tally)[:2]
+        [counts], [others] = split_slots(self._counts[None])
+        return counts, int(others[0])
+
+
+def find_slots(floats: Array, index: Array, moved: Array) -> Array:
+    """Fill `index` with each value's slot. `moved` is scratch, of unsigned integers as wide."""
+    shift, addend, _ = slot_table(floats.dtype)
+    bits = floats.view(addend.dtype)
+    np.right_shift(bits, shift, out=index, casting="unsafe")
+    addend.take(index, out=moved, mode="wrap")
+    moved += bits
+    np.right_shift(moved, shift, out=index, casting="unsafe")
+    return index

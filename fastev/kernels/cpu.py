@@ -13,9 +13,10 @@ import os
 import threading
 from typing import Protocol
 
-from fastev.arrays import HostValues
+from fastev.arrays import Array, HostValues
 from fastev.diagnostics import require, warn
 from fastev.histogram.edges import DEFAULT, Bins, Edges
+from fastev.histogram.tallies import Tallies
 from fastev.histogram.value import Histogram
 from fastev.kernels import numpy_kernel
 from fastev.settings import forced_kernel
@@ -32,6 +33,8 @@ class HostKernel(Protocol):
 
     def count(self, values: HostValues, edges: Edges) -> Histogram: ...
 
+    def tally_spans(self, joined: Array, bounds: Array) -> Tallies: ...
+
     def sum_squares(self, values: HostValues) -> float: ...
 
 
@@ -45,14 +48,14 @@ def kernel() -> HostKernel:
     return compiled_kernel() or numpy_kernel
 
 
-def count(values: HostValues, edges: Edges) -> Histogram:
-    """The histogram of the stored values."""
+def kernel_for(values: int) -> HostKernel:
+    """The kernel that is about to count so many values in one call."""
     global _work_done
     if compiled := compiled_kernel():
-        return compiled.count(values, edges)
-    _work_done += values.data.size + _FIXED_COST_IN_VALUES
+        return compiled
+    _work_done += values + _FIXED_COST_IN_VALUES
     expect(0)
-    return numpy_kernel.count(values, edges)
+    return numpy_kernel
 
 
 def expect(values: int) -> None:

@@ -10,17 +10,18 @@ from fastev.histogram.value import Histogram
 from fastev.kernels import cpu, numpy_kernel
 
 
-def host_histogram(values: HostValues, bins: Bins) -> Histogram:
+def host_histogram(values: HostValues, bins: Bins, zoom: bool = False) -> Histogram:
+    """With `zoom`, it is on `fine_edges` if the values differ and their range is narrow."""
     edges = bins if isinstance(bins, Edges) else _edges_for(values, bins)
-    stored = cpu.count(values, edges)
+    stored = cpu.kernel_for(values.data.size).count(values, edges)
+    return completed(stored, values, edges, zoom)
+
+
+def completed(stored: Histogram, values: HostValues, edges: Edges, zoom: bool) -> Histogram:
+    """`host_histogram`, given that of the stored values on these edges."""
     zeros = values.implicit_zeros
-    return stored + numpy_kernel.zeros_histogram(zeros, edges) if zeros else stored
-
-
-def zoomed_histogram(values: HostValues, bins: Bins) -> Histogram:
-    """As `host_histogram`, but on `fine_edges` if the values differ and their range is narrow."""
-    whole = host_histogram(values, bins)
-    if whole.min < whole.max and is_narrow(whole.min, whole.max):
+    whole = stored + numpy_kernel.zeros_histogram(zeros, edges) if zeros else stored
+    if zoom and whole.min < whole.max and is_narrow(whole.min, whole.max):
         return host_histogram(values, fine_edges(whole.min, whole.max))
     return whole
 

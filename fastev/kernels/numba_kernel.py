@@ -1,6 +1,6 @@
 """Exact histograms in compiled code, without the GIL. Importing this compiles or loads it.
 
-It counts with the tables of `cells`, like the numpy kernel, a cache-sized block at a time, so each
+It counts with the `slot_table`, like the numpy kernel, a cache-sized block at a time, so each
 value comes from memory once. Neighbouring values go to different rows of counts: otherwise a run
 of equal values, such as the zeros after a ReLU, would wait on one counter.
 """
@@ -17,7 +17,8 @@ import numpy as np
 
 from fastev.arrays import Array, HostValues
 from fastev.histogram.edges import DEFAULT, Edges
-from fastev.histogram.table import MEANINGS, cells, split_tally
+from fastev.histogram.table import slot_table
+from fastev.histogram.tallies import Tallies
 from fastev.histogram.value import Histogram
 from fastev.kernels import numpy_kernel
 from fastev.kernels.chunks import spread
@@ -43,7 +44,8 @@ def _input(kind: Any) -> Any:
 
 
 _WIDTHS = [(numba.float32, numba.uint32), (numba.float64, numba.uint64)]
-_ROWS, _COUNTS, _STATISTICS = numba.uint32[:, ::1], numba.int64[::1], numba.float64[::1]
+_ROWS, _BOUNDS, _STATISTICS = numba.uint32[:, ::1], numba.int64[::1], numba.float64[::1]
+_TALLIES = numba.int64[:, ::1]
 
 
 @_compiled(
@@ -60,19 +62,20 @@ def _measure(block: Array, scratch: Array, statistics: Array) -> bool:
     sign = kind(kind(1) << kind(8 * block.itemsize - 1))
     least = most = bits[0]
     most_positive = kind(bits[0] ^ sign)
-    total = squares = 0.0
     for i in range(block.size):
         least, most = min(least, bits[i]), max(most, bits[i])
         most_positive = max(most_positive, kind(bits[i] ^ sign))
-        wide = np.float64(block[i])
-        total += wide
-        squares += wide * wide
     scratch[0] = most if most >= sign else least
     scratch[1] = most_positive ^ sign if most_positive >= sign else least
     extremes = scratch.view(block.dtype)
     low, high = extremes[0], extremes[1]
     if not (np.isfinite(low) and np.isfinite(high)):
         return False
+    total = squares = 0.0
+    for i in range(block.size):
+        wide = np.float64(block[i])
+        total += wide
+        squares += wide * wide
     statistics[0], statistics[1] = min(statistics[0], low), max(statistics[1], high)
     statistics[2] += total
     statistics[3] += squares
@@ -94,27 +97,53 @@ def _count_indices(indices: Array, rows: Array) -> None:
         rows[0, index] += 1
 
 
+@_compiled(*[numba.void(_input(u), _input(u), u, _ROWS) for _, u in _WIDTHS])
+def _count_slots(bits: Array, addend: Array, shift: Any, rows: Array) -> None:
+    """As `_count_indices`. The look-ups are made while the counts wait, so they cost little."""
+    kind = addend.dtype.type
+    for group in range(bits.size >> 2):
+        at = np.uint32(group) * np.uint64(4)
+        a, b = bits[at], bits[at + np.uint64(1)]
+        c, d = bits[at + np.uint64(2)], bits[at + np.uint64(3)]
+        a, b = kind(a + addend[a >> shift]), kind(b + addend[b >> shift])
+        c, d = kind(c + addend[c >> shift]), kind(d + addend[d >> shift])
+        rows[0, a >> shift] += 1
+        rows[1, b >> shift] += 1
+        rows[2, c >> shift] += 1
+        rows[3, d >> shift] += 1
+    for a in bits[bits.size & -4 :]:
+        rows[0, kind(a + addend[a >> shift]) >> shift] += 1
+
+
 @_compiled(
-    *[numba.void(_input(f), _input(u), u, _COUNTS, _COUNTS, _STATISTICS) for f, u in _WIDTHS]
+    *[
+        numba.void(_input(f), _BOUNDS, _input(u), u, _TALLIES, numba.float64[:, ::1])
+        for f, u in _WIDTHS
+    ]
 )
 def _scan(
-    values: Array, addend: Array, shift: Any, meaning: Array, tally: Array, statistics: Array
+    values: Array,
+    bounds: Array,
+    addend: Array,
+    shift: Any,
+    tallies: Array,
+    statistics: Array,
 ) -> None:
-    rows = np.zeros((4, meaning.size), np.uint32)
-    scratch, slots = np.empty(2, addend.dtype), np.empty(_BLOCK, np.uint16)
-    kind = addend.dtype.type
-    for start in range(0, values.size, _BLOCK):
-        block = values[start : start + _BLOCK]
-        if not _measure(block, scratch, statistics):
-            finite = block[np.isfinite(block)]
-            if finite.size:
-                _measure(finite, scratch, statistics)
-        bits = block.view(addend.dtype)
-        for i in range(bits.size):
-            slots[i] = kind(bits[i] + addend[bits[i] >> shift]) >> shift
-        _count_indices(slots[: bits.size], rows)
-    for slot in range(meaning.size):
-        tally[meaning[slot]] += rows[0, slot] + rows[1, slot] + rows[2, slot] + rows[3, slot]
+    """Add each span between `bounds` to its row of `tallies` and of `statistics`."""
+    rows, scratch = np.empty((4, tallies.shape[1]), np.uint32), np.empty(2, addend.dtype)
+    for span in range(bounds.size - 1):
+        rows.fill(0)
+        for start in range(bounds[span], bounds[span + 1], _BLOCK):
+            block = values[start : min(start + _BLOCK, bounds[span + 1])]
+            # Counting comes first, since it is slow enough to hide the wait for memory.
+            _count_slots(block.view(addend.dtype), addend, shift, rows)
+            if not _measure(block, scratch, statistics[span]):
+                finite = block[np.isfinite(block)]
+                if finite.size:
+                    _measure(finite, scratch, statistics[span])
+        tally = tallies[span]
+        for slot in range(tally.size):
+            tally[slot] += rows[0, slot] + rows[1, slot] + rows[2, slot] + rows[3, slot]
 
 
 @_compiled(*[numba.float64(_input(f)) for f, _ in _WIDTHS], fastmath={"reassoc", "contract"})
@@ -148,7 +177,7 @@ def count(values: HostValues, edges: Edges) -> Histogram:
     if edges is not DEFAULT:
         return numpy_kernel.count(HostValues(data), edges)
     dtype = numpy_kernel.float_type(data)
-    parts = spread(functools.partial(_by_cells, dtype), data, dtype, _PER_THREAD, _CHUNK)
+    parts = spread(functools.partial(_by_table, dtype), data, dtype, _PER_THREAD, _CHUNK)
     return functools.reduce(operator.add, parts)
 
 
@@ -164,15 +193,18 @@ def _tally_patterns(patterns: int, chunks: Iterable[Array]) -> Array:
     return tally
 
 
-def _by_cells(dtype: np.dtype[Any], chunks: Iterable[Array]) -> Histogram:
-    shift, addend, meaning = cells(dtype)
-    tally = np.zeros(MEANINGS, np.int64)
-    statistics = np.array([np.inf, -np.inf, 0.0, 0.0])
-    size = 0
+def tally_spans(joined: Array, bounds: Array) -> Tallies:
+    """Of each span between `bounds`."""
+    shift, addend, _ = slot_table(joined.dtype)
+    found = Tallies.of_nothing(len(bounds) - 1)
+    _scan(joined, bounds, addend, shift, *found)
+    return found
+
+
+def _by_table(dtype: np.dtype[Any], chunks: Iterable[Array]) -> Histogram:
+    shift, addend, _ = slot_table(dtype)
+    found, size = Tallies.of_nothing(1), 0
     for chunk in chunks:
-        _scan(chunk, addend, shift, meaning, tally, statistics)
+        _scan(chunk, np.array([0, chunk.size], np.int64), addend, shift, *found)
         size += chunk.size
-    counts, zeros, nans, infs = split_tally(tally)
-    low, high, total, squares = statistics.tolist()
-    num = size - nans - infs
-    return Histogram(counts, DEFAULT.values, num, low, high, total, squares, zeros, nans, infs)
+    return found.histograms([size])[0]

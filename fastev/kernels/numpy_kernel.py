@@ -24,9 +24,11 @@ import numpy as np
 
 from fastev.arrays import Array, HostValues
 from fastev.histogram.edges import DEFAULT, Edges
+from fastev.histogram.table import SLOTS
+from fastev.histogram.tallies import NO_STATISTICS, Tallies
 from fastev.histogram.value import Histogram
 from fastev.kernels.chunks import spread
-from fastev.kernels.counters import BLOCK, Counter, counter_for, probe
+from fastev.kernels.counters import BLOCK, Counter, counter_for, find_slots
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _SORT_BELOW = 8192
@@ -55,9 +57,39 @@ def count(values: HostValues, edges: Edges) -> Histogram:
             dtype = _FLOAT32
 
     def part(chunks: Iterable[Array]) -> Histogram:
-        return _by_chunks(chunks, counter_for(data, dtype, edges), edges)
+        return _by_chunks(chunks, counter_for(dtype, edges), edges)
 
     return functools.reduce(operator.add, spread(part, data, dtype, _PER_THREAD, _CHUNK))
+
+
+def tally_spans(joined: Array, bounds: Array) -> Tallies:
+    """Of each span between `bounds`. None is empty, and they cover `joined`."""
+    starts, rows = bounds[:-1], len(bounds) - 1
+    index = np.empty(joined.size, np.intp)
+    find_slots(joined, index, np.empty(joined.size, f"u{joined.itemsize}"))
+    if rows > 1:
+        index += np.arange(0, rows * SLOTS, SLOTS).repeat(bounds[1:] - starts)
+    slots = np.bincount(index, minlength=rows * SLOTS).reshape(rows, SLOTS)
+    del index  # The next array gets its memory, which is in the cache.
+    with np.errstate(all="ignore"):
+        statistics = _measure_spans(joined, starts)
+        if not math.isfinite(statistics.sum()):
+            for row in np.flatnonzero(~np.isfinite(statistics[:, :2]).all(1)):
+                span = joined[bounds[row] : bounds[row + 1]]
+                span = span[np.isfinite(span)]
+                statistics[row] = _measure_spans(span, starts[:1]) if span.size else NO_STATISTICS
+    return Tallies(slots, statistics)
+
+
+def _measure_spans(joined: Array, starts: Array) -> Array:
+    """`reduceat` adds each span by itself, so its sums do not depend on the others."""
+    statistics, wide = np.empty((len(starts), 4)), joined.astype(np.float64)
+    statistics[:, 0] = np.minimum.reduceat(joined, starts)
+    statistics[:, 1] = np.maximum.reduceat(joined, starts)
+    statistics[:, 2] = np.add.reduceat(wide, starts)
+    wide *= wide
+    statistics[:, 3] = np.add.reduceat(wide, starts)
+    return statistics
 
 
 def finite_range(values: HostValues) -> tuple[float, float]:
@@ -217,7 +249,7 @@ def _without_commonest(chunk: Array) -> tuple[Array, float]:
 
     Equal values queue at one counter, but can be counted by a comparison.
     """
-    few = sorted(probe(chunk))
+    few = sorted(chunk[:: chunk.size // 24 | 1].tolist())  # To choose by. All are counted.
     common = few[len(few) // 2]
     if few.count(common) < 0.85 * len(few):
         return chunk, common

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from fastev.arrays import Array
-from fastev.histogram.table import INF, ZERO, ZERO_BUCKET, cells
+from fastev.histogram.table import INF, ZERO, ZERO_BUCKET, slot_table
 from fastev.kernels import rows
 
 WARPS = 8
@@ -44,7 +44,7 @@ def table_of(entries: list[int]) -> Array:
 
 def constants() -> tuple[Array, Array]:
     """The `addend` and `columns` that `count` takes."""
-    _, addend, meaning = cells(np.dtype(np.float32))
+    _, addend, meaning = slot_table(np.dtype(np.float32))
     columns = np.zeros((2, SLOTS), np.int32)
     bucket, head = columns[:, : len(meaning)]
     bucket[meaning < ZERO] = rows.HEAD + meaning[meaning < ZERO]

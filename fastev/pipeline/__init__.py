@@ -19,6 +19,7 @@ writer, or is a built-in container that changes by one call at a time. This is a
     Encoder.phase            the encoder                       callers
     Job.total_after          its caller, before it is queued   the encoder
     Job.prepare              the one helper that drew it (*)   the encoder, afterwards
+    Job.batch                the encoder, once it is queued    the encoder
     Barrier.place            the encoder                       the caller that waits for it
     Barrier.passed           the storer releases it            the caller that waits for it
     BufferPool._live         callers add, the collector        callers, the encoder
@@ -44,6 +45,7 @@ writer, or is a built-in container that changes by one call at a time. This is a
                              discards
     lifecycle._hooked        callers add                       callers
     lifecycle.exiting        the exit hook                     callers, encoders
+    threads._idle            helpers append, anyone pops
     new_files._numbers       storers draw from it
     new_files._seconds_used  storers add and discard           storers
     store._merging           the storer whose claim came first storers

@@ -15,7 +15,7 @@ from fastev.format.scalars import Scalar, records_by_run
 from fastev.pipeline import lifecycle
 from fastev.pipeline.buffers import BufferPool
 from fastev.pipeline.destination import Destination
-from fastev.pipeline.jobs import Job, prepare_together
+from fastev.pipeline.jobs import Job, prepare_together, run_batch
 from fastev.pipeline.outgoing import Barrier, Files, Records
 from fastev.pipeline.store import Asset
 from fastev.pipeline.storer import Storer
@@ -28,6 +28,7 @@ TICK = 0.2
 MAX_QUEUED = 1 << 15
 _SCALAR_BYTES = 200
 _URGENT_BYTES = 1 << 15
+_HAND_OVER_FROM = 256
 
 
 class Phase(enum.Enum):
@@ -37,9 +38,12 @@ class Phase(enum.Enum):
 
 
 def is_urgent(item: object) -> bool:
-    """Whether someone waits for this, or it holds too much memory to wait for the next tick."""
+    """Whether someone waits for this, or it holds too much memory to wait for the next tick.
+
+    A job with a `batch` waits for company.
+    """
     if isinstance(item, Job):
-        return item.buffer is not None or item.nbytes >= _URGENT_BYTES
+        return item.buffer is not None or (item.nbytes >= _URGENT_BYTES and not item.batch)
     return isinstance(item, Barrier)
 
 
@@ -110,23 +114,28 @@ class Encoder:
         return TICK
 
     def _encode(self, count: int) -> None:
-        handed_at, then = time.monotonic(), Phase.OPEN
+        queue, outbox = self.queue, self._outbox
+        hand_over_at, closing = time.monotonic() + TICK / 4, False
         # Scalars are dropped a group at a time, so a group is a small part of the backlog.
         group = min(max(self._limit // (16 * _SCALAR_BYTES), 1), 4096)
         try:
+            self.phase = Phase.ENCODING
             while count > 0:
-                self.phase, then = Phase.ENCODING, Phase.OPEN
-                if type(self.queue[0]) is tuple:
+                closing = False
+                if type(queue[0]) is tuple:
                     count -= self._encode_scalars(min(count, group))
+                elif type(queue[0]) is Job:
+                    count -= 1
+                    self._run(queue.popleft())
                 else:
                     count -= 1
-                    then = self._encode_item(self.queue.popleft())
-                if self._outbox.unsent() > 64 or time.monotonic() - handed_at > TICK / 4:
+                    closing = self._pass_on(queue.popleft())
+                if outbox.unsent() > _HAND_OVER_FROM or time.monotonic() > hand_over_at:
                     self._hand_over()
-                    handed_at = time.monotonic()
+                    hand_over_at = time.monotonic() + TICK / 4
             self._hand_over()
         finally:
-            self.phase = then
+            self.phase = Phase.CLOSED if closing else Phase.OPEN
 
     def _encode_scalars(self, most: int) -> int:
         """Encode the scalars at the front of the queue, and say how many they were."""
@@ -142,13 +151,8 @@ class Encoder:
             self._outbox.add(Records(run, data, events, scalars=True))
         return len(scalars)
 
-    def _encode_item(self, item: Job | Records | Barrier) -> Phase:
-        """Say which phase follows if this item is the last."""
-        if isinstance(item, Job):
-            if self._outbox.unsent() and is_urgent(item):
-                self._hand_over()  # They must not wait for a long job.
-            self._run(item)
-            return Phase.OPEN
+    def _pass_on(self, item: Records | Barrier) -> bool:
+        """Say whether it closes the writer."""
         closing = isinstance(item, Barrier) and item.closing
         if closing:  # First, because exit may freeze this thread once the barrier has passed.
             self.attention = 0
@@ -156,11 +160,15 @@ class Encoder:
         self._keep_within_limit()  # Whoever waits is told of losses, so those come first.
         self._outbox.add(item)
         self._storer.worker.wake()
-        return Phase.CLOSED if closing else Phase.OPEN
+        return closing
 
     def _run(self, job: Job) -> None:
+        if is_urgent(job) and self._outbox.unsent():
+            self._hand_over()  # They must not wait for a long job.
         records, assets = [], []
         try:
+            if job.batch:
+                run_batch(job, self.queue)
             if job.prepare:
                 prepare_together(job, self.queue)
             stamp = stamp_fields(*job.stamp) if job.stamp else b""

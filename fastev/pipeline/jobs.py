@@ -1,4 +1,4 @@
-"""Work that callers leave for the background, and sharing it among spare cores."""
+"""Work that callers leave for the background, and doing it in batches or on spare cores."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from fastev.threads import cores_to_use, run_together
 Output: TypeAlias = Message | Asset
 
 _LOOK_AHEAD = 128
+_BATCH = 64  # With more, what they work on would leave the cache.
 _AHEAD_SECONDS = 0.1
 _PAUSE_SECONDS = 0.002
 
@@ -40,6 +41,8 @@ class Job:
     scalars: bool = False  # Dropped last in an outage.
     # A part of `build` that may run early, on any thread, and keeps its result for `build`.
     prepare: Callable[[], object] | None = None
+    # Does a part of `build` early, for many jobs at once. It gets the `build` of each.
+    batch: Callable[[list[Any]], object] | None = None
     # The bytes of all jobs up to this one. `Pipeline.submit` sets it.
     total_after: int = dataclasses.field(default=0, init=False)
 
@@ -51,14 +54,35 @@ def output_bytes(output: Output) -> int:
     return len(output) if isinstance(output, bytes) else output.ByteSize()
 
 
+def run_batch(first: Job, queue: collections.deque[Any]) -> None:
+    """Call the `batch` of `first` for it and for the next jobs in the queue that have the same.
+
+    Only the queue's one reader may call this: callers go on appending, which moves nothing. What
+    fails here is tried again by each `build` alone, which reports it.
+    """
+    batch, builds = first.batch, []
+    assert batch is not None
+    for item in [first, *_following(queue)]:
+        if isinstance(item, Job) and item.batch is batch:
+            item.batch = None
+            builds.append(item.build)
+            if len(builds) == _BATCH:
+                break
+    with contextlib.suppress(Exception):
+        batch(builds)
+
+
+def _following(queue: collections.deque[Any]) -> list[Any]:
+    return list(map(queue.__getitem__, range(min(len(queue), _LOOK_AHEAD))))
+
+
 def prepare_together(first: Job, queue: collections.deque[Any]) -> None:
     """Prepare `first` and the next jobs in the queue side by side.
 
-    A core for each tensor is faster than all cores on each in turn. Only the queue's one reader
-    may call this: callers go on appending, which moves nothing. What fails here is tried again by
-    `build`, which reports it.
+    A core for each tensor is faster than all cores on each in turn. The queue and failures are
+    treated as in `run_batch`.
     """
-    following = [queue[place] for place in range(min(len(queue), _LOOK_AHEAD))]
+    following = _following(queue)
     waiting = sum(1 for item in following if isinstance(item, Job) and item.prepare)
     if not waiting and any(isinstance(item, Barrier) for item in following):
         return  # Someone waits for this job alone, so it may as well have all the cores.

@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from fastev.arguments import Stamp
-from fastev.arrays import HostValues, is_dtensor
+from fastev.arrays import Array, HostValues, is_dtensor, plain_floats
 from fastev.diagnostics import naming
 from fastev.histogram import Histogram
-from fastev.histogram.edges import Bins
+from fastev.histogram.edges import DEFAULT, Bins
+from fastev.histogram.tallies import split_slots
 from fastev.kernels import rows
+from fastev.kernels.batches import SMALL, count_together, is_small, tally_together
 from fastev.kernels.cpu import as_quick_as_a_copy, compiled_kernel
 from fastev.kernels.dispatch import located
-from fastev.kernels.host import host_histogram, zoomed_histogram
+from fastev.kernels.host import completed, host_histogram
 from fastev.kernels.protocol import DeviceValues, Plan
 from fastev.pipeline.jobs import Job, Output
-from fastev.pipeline.pipeline import Pipeline
 from fastev.recording.recorder import Recorder
 from fastev.recording.snapshots import take_snapshot
 from fastev.settings import forced_kernel
-from fastev.summaries.histograms import histogram_summaries
+from fastev.summaries.histograms import BOUNDED, histogram_summaries, row_summaries
 from fastev.summaries.scalars import scalar_summary
 
 # Smaller tensors are mostly Python under the GIL, and larger ones are split among the cores.
-_ONE_CORE_EACH = range(1 << 15, 1 << 22)
+_ONE_CORE_EACH = range(SMALL, 1 << 22)
 
 Counted: TypeAlias = Sequence[tuple[Any, Histogram]]
 """Histograms, each with the key that its values were given under."""
@@ -38,6 +44,16 @@ class Request(NamedTuple):
     then: Callable[[Counted], Iterable[Output]]  # It may get them in several parts.
     stamp: Stamp | None  # None if `then` returns nothing to write.
     zoom: bool = False  # Whether a narrow range gets finer buckets than the default ones.
+    as_is: bool = False  # Whether `then` only writes each under its key, with all its buckets.
+
+
+def log_if_small(recorder: Recorder, tag: str, values: Any, step: int) -> bool:
+    """The short way, for one of `histogram_tags` with default arguments. Say if it was taken."""
+    data = plain_floats(values)
+    if data is None or not 0 < data.size < SMALL:
+        return False
+    recorder.pipeline.submit(_job_as_is(recorder, tag, data, (step, time.time())))
+    return True
 
 
 def log_histograms(
@@ -58,7 +74,9 @@ def log_histograms(
                 "fastev.watch merges the parts of all ranks"
             )
     then = functools.partial(summaries, recorder, max_bins=max_bins)
-    reduce(recorder, checked, Request(bins, then, stamp, zoom))
+    reduce(recorder, checked, Request(bins, then, stamp, zoom, not (zoom or max_bins)))
+    if recorder.short_ways:
+        recorder.histogram_tags.update([tag for tag, _ in checked])
 
 
 def summaries(recorder: Recorder, tagged: Counted, max_bins: int | None = None) -> Iterator[Output]:
@@ -98,7 +116,7 @@ def reduce(recorder: Recorder, keyed: Iterable[tuple[Any, Any]], request: Reques
     if away:
         _start_on_device(recorder, keys, away, request)
     for key, source in here:
-        recorder.pipeline.submit(_job(recorder.pipeline, key, source, request))
+        recorder.pipeline.submit(_job(recorder, key, source, request))
 
 
 def _start_on_device(
@@ -125,24 +143,82 @@ def _finish(
     return request.then(list(zip(keys, later(), strict=True)))
 
 
-def _job(pipeline: Pipeline, key: Any, source: Histogram | HostValues, request: Request) -> Job:
-    bins, then, stamp, zoom = request
-    count = zoomed_histogram if zoom else host_histogram
+def _job(recorder: Recorder, key: Any, source: Histogram | HostValues, request: Request) -> Job:
+    bins, then, stamp, zoom, as_is = request
     if isinstance(source, HostValues):
+        data, table, zeros = source
+        if is_small(source, bins):
+            if as_is and table is None and not zeros:
+                return _job_as_is(recorder, key, data, stamp)
+            small = _Snapshot(key, HostValues(data.copy("K"), table, zeros), request)
+            return Job(str(key), small, stamp, "", data.nbytes, batch=_count_together)
         if not as_quick_as_a_copy(source, bins) and (
-            snapshot := take_snapshot(pipeline, [source.data])
+            taken := take_snapshot(recorder.pipeline, [data])
         ):
-            [data], nbytes, buffer = snapshot
-            copy = HostValues(data, source.table, source.implicit_zeros)
-            counted: Callable[[], Histogram] = functools.partial(count, copy, bins)
-            prepare = None
-            if data.size in _ONE_CORE_EACH:
-                prepare = counted = functools.cache(counted)
-
-            def build() -> Iterable[Output]:
-                return then([(key, counted())])
-
+            [data], nbytes, buffer = taken
+            build = _Snapshot(key, HostValues(data, table, zeros), request)
+            prepare = build.counted if data.size in _ONE_CORE_EACH else None
             return Job(str(key), build, stamp, "", nbytes, buffer, prepare=prepare)
-        source = count(source, bins)
+        source = host_histogram(source, bins, zoom)
     finish = functools.partial(then, [(key, source)])
     return Job(str(key), finish, stamp, nbytes=source.counts.nbytes)
+
+
+@dataclasses.dataclass(slots=True)
+class _Snapshot:
+    """A job's `build`, which counts the values unless that was done early."""
+
+    key: Any
+    values: HostValues
+    request: Request
+    histogram: Histogram | None = None
+
+    def counted(self) -> Histogram:
+        if self.histogram is None and is_small(self.values, self.request.bins):
+            _count_together([self])  # So that its sums are those that a batch would have found.
+        if self.histogram is None:
+            self.histogram = host_histogram(self.values, self.request.bins, self.request.zoom)
+        return self.histogram
+
+    def __call__(self) -> Iterable[Output]:
+        return self.request.then([(self.key, self.counted())])
+
+
+def _count_together(small: list[_Snapshot]) -> None:
+    for one, stored in zip(small, count_together([one.values for one in small]), strict=True):
+        one.histogram = completed(stored, one.values, DEFAULT, one.request.zoom)
+
+
+def _job_as_is(recorder: Recorder, tag: str, data: Array, stamp: tuple[int, float] | None) -> Job:
+    build = _AsIs(recorder, tag, data.flatten("K"))
+    return Job(tag, build, stamp, "", data.nbytes, batch=_encode_together)
+
+
+@dataclasses.dataclass(slots=True)
+class _AsIs:
+    """A job's `build` for a small array, which a batch takes to its summary with no `Histogram`."""
+
+    recorder: Recorder
+    tag: str
+    flat: Array
+    summary: bytes = b""
+
+    def __call__(self) -> Iterable[Output]:
+        if self.summary and self.tag not in self.recorder.nonfinite_tags:
+            return (self.summary,)
+        [histogram] = count_together([HostValues(self.flat)])
+        return summaries(self.recorder, [(self.tag, histogram)])
+
+
+def _encode_together(small: list[_AsIs]) -> None:
+    """Those with a value that is huge or not finite are left to their `build`."""
+    for places, sizes, (slots, statistics) in tally_together([one.flat for one in small]):
+        counts, others = split_slots(slots)
+        usual: Any = (abs(statistics[:, :2]) < BOUNDED).all(1) & ~others[:, 1:].any(1)
+        numbers = np.column_stack([statistics[:, :2], sizes, statistics[:, 2:]])
+        if not usual.all():
+            counts, numbers = counts[usual], numbers[usual]
+        chosen = [small[place] for place in itertools.compress(places, usual.tolist())]
+        encoded = row_summaries([one.tag for one in chosen], counts, numbers)
+        for one, summary in zip(chosen, encoded, strict=True):
+            one.summary = summary

@@ -14,6 +14,7 @@ from fastev.format.scalars import Series, series
 from fastev.pipeline.jobs import Job, Output, output_bytes
 from fastev.pipeline.pipeline import Pipeline
 from fastev.recording.snapshots import take_snapshot
+from fastev.settings import forces_device_kernel
 
 MAX_TAGS = 1 << 14
 """How many tags are remembered. Past that the memory starts afresh, so it stays bounded."""
@@ -26,6 +27,10 @@ class Recorder:
         self.pipeline = pipeline
         self.series: dict[str, Series] = {}
         """Scalar tags of the main run that have been checked."""
+        self.histogram_tags: set[str] = set()
+        """Tags under which a histogram has been logged."""
+        self.short_ways = not forces_device_kernel()
+        """Whether a tensor on the CPU may be read without asking which kernel takes it."""
         self.nonfinite_tags: set[str] = set()
         """Histograms that have had a NaN or an infinity. Used in the background only."""
         self.charts: dict[object, Any] = {}
@@ -43,6 +48,7 @@ class Recorder:
             if len(self._kinds) >= MAX_TAGS:
                 self._kinds.clear()
                 self.series.clear()
+                self.histogram_tags.clear()
                 self._run_series.clear()
             self._kinds[run, text] = kind
         elif known != kind:

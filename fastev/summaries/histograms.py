@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -21,12 +21,14 @@ from fastev.format.records import varint_field
 from fastev.histogram import Histogram
 from fastev.histogram.edges import DEFAULT, is_default
 
+BOUNDED = float(DEFAULT.values[-2])
+"""Values of a smaller magnitude are in neither of the two unbounded buckets."""
+
 # The bytes that open `Summary.value`, its `tag` and `histo`, and the fields of a `HistogramProto`.
 _VALUE_KEY, _TAG_KEY, _HISTO_KEY, _LIMITS_KEY, _COUNTS_KEY = 0x0A, 0x0A, 0x2A, 0x32, 0x3A
 _STATISTICS_KEYS = (0x09, 0x11, 0x19, 0x21, 0x29)
-_TOGETHER = range(4, 129)  # Fewer would not repay the fixed cost, and more would leave the cache.
+_AT_ONCE = 64  # More would leave the cache.
 
-_opening = functools.lru_cache(maxsize=1 << 13)(varint_field)
 _double, _five_doubles = struct.Struct("<Bd").pack, struct.Struct("<" + 5 * "Bd").pack
 
 
@@ -34,56 +36,75 @@ def histogram_summaries(
     tagged: Sequence[tuple[str, Histogram]], max_bins: int | None = None
 ) -> list[bytes]:
     """Each as a serialised `Summary`, with protobuf's own bytes. Each must hold a finite value."""
-    edges = None if max_bins else DEFAULT.values
-    usual = [histogram for _, histogram in tagged if histogram.edges is edges]
-    if len(usual) < _TOGETHER.start:
-        edges = None
-    parts = (usual[at : at + _TOGETHER[-1]] for at in range(0, len(usual), _TOGETHER[-1]))
-    packed = itertools.chain.from_iterable(map(_default_buckets, parts))
+    usual = [
+        not max_bins and one.edges is DEFAULT.values and one.min > -BOUNDED and one.max < BOUNDED
+        for _, one in tagged
+    ]
+    together = list(itertools.compress(tagged, usual))
+    parts = (together[at : at + _AT_ONCE] for at in range(0, len(together), _AT_ONCE))
+    encoded = itertools.chain.from_iterable(map(_stacked, parts))
     return [
-        _serialised(tag, one, *(next(packed) if one.edges is edges else _packed(one, max_bins)))
-        for tag, one in tagged
+        next(encoded) if is_usual else _serialised(tag, _statistics(one), *_packed(one, max_bins))
+        for (tag, one), is_usual in zip(tagged, usual, strict=True)
     ]
 
 
-def _serialised(tag: str, one: Histogram, limits: bytes, counts: bytes) -> bytes:
-    if one.min and one.max and one.sum and one.sum_squares:
+def _stacked(tagged: list[tuple[str, Histogram]]) -> list[bytes]:
+    counts = np.concatenate([one.counts for _, one in tagged])
+    statistics = np.array([_statistics(one) for _, one in tagged], np.float64)
+    return row_summaries([tag for tag, _ in tagged], counts, statistics)
+
+
+def _statistics(one: Histogram) -> tuple[float, ...]:
+    return one.min, one.max, one.num, one.sum, one.sum_squares
+
+
+def row_summaries(tags: Sequence[str], counts: Array, statistics: Array) -> list[bytes]:
+    """As `histogram_summaries`, with no `Histogram` made, for values within `BOUNDED` of zero.
+
+    Each tag has a row of counts on the default edges, and one of min, max, num, sum and squares.
+    """
+    joined = counts.ravel()
+    occupied = joined != 0
+    kept = (occupied[:-1] | occupied[1:]).nonzero()[0]  # Each occupied bucket, and the one before.
+    sizes = joined.take(kept).astype("<f8").tobytes()
+    offsets = np.arange(0, joined.size + 1, len(DEFAULT))
+    bounds = kept.searchsorted(offsets)
+    starts = bounds[:-1]
+    kept -= offsets[:-1].repeat(bounds[1:] - starts)
+    right = DEFAULT.values[1:].take(kept)
+    lows, lefts = statistics[:, 0], right[starts]
+    right[starts] = np.where(lows > lefts, lows, lefts)
+    limits = right.astype("<f8", copy=False).tobytes()
+    spans = itertools.pairwise((8 * bounds).tolist())
+    return [
+        _serialised(tag, numbers, limits[start:end], sizes[start:end])
+        for tag, numbers, (start, end) in zip(tags, statistics.tolist(), spans, strict=True)
+    ]
+
+
+def _serialised(tag: str, statistics: Sequence[float], limits: bytes, counts: bytes) -> bytes:
+    low, high, num, total, squares = statistics
+    if low and high and total and squares:
         a, b, c, d, e = _STATISTICS_KEYS
-        head = _five_doubles(a, one.min, b, one.max, c, one.num, d, one.sum, e, one.sum_squares)
+        head = _five_doubles(a, low, b, high, c, num, d, total, e, squares)
     else:  # protobuf leaves out 0.0, but not -0.0.
-        numbers = (one.min, one.max, one.num, one.sum, one.sum_squares)
-        fields = zip(_STATISTICS_KEYS, numbers, strict=True)
+        fields = zip(_STATISTICS_KEYS, statistics, strict=True)
         head = b"".join([_double(key, x) for key, x in fields if x or math.copysign(1, x) < 0])
-    name, size = tag.encode(), len(limits)
-    before_limits, before_counts = _opening(_LIMITS_KEY, size), _opening(_COUNTS_KEY, size)
-    length = len(head) + 2 * (len(before_limits) + size)
-    start = _opening(_TAG_KEY, len(name)) + name if name else b""
-    start += _opening(_HISTO_KEY, length)
-    whole = _opening(_VALUE_KEY, len(start) + length)
-    return b"".join((whole, start, head, before_limits, limits, before_counts, counts))
+    name = tag.encode()
+    start, before_head, before_limits, before_counts = _openings(len(name), len(head), len(limits))
+    return b"".join((start, name, before_head, head, before_limits, limits, before_counts, counts))
 
 
-def _default_buckets(histograms: list[Histogram]) -> Iterator[tuple[bytes, bytes]]:
-    """As `_packed`, for many at once: each occupied bucket, and an empty one before each run."""
-    joined = np.concatenate([histogram.counts for histogram in histograms])
-    found = np.flatnonzero(joined != 0)
-    firsts = found.searchsorted(np.arange(0, joined.size + 1, len(DEFAULT)))
-    begins_run = np.ones(len(found), np.intp)
-    np.not_equal(found[1:] - 1, found[:-1], out=begins_run[1:])
-    begins_run[firsts[:-1]] = 1
-    places = np.arange(len(found)) + begins_run.cumsum()
-    limits, counts = np.zeros((2, places[-1] + 1), "<f8")
-    buckets = found % len(DEFAULT)
-    limits[places - 1] = DEFAULT.values[buckets]  # A bucket's left edge ends the one before it.
-    limits[places] = DEFAULT.values[buckets + 1]
-    counts[places] = joined[found]
-    starts, lasts = places[firsts[:-1]] - 1, places[firsts[1:] - 1]
-    lows, highs = np.array([(histogram.min, histogram.max) for histogram in histograms]).T
-    limits[starts] = np.where(lows > limits[starts], lows, limits[starts])
-    limits[lasts] = np.where(limits[lasts] == np.inf, highs, limits[lasts])
-    all_limits, all_counts = limits.tobytes(), counts.tobytes()
-    for start, end in itertools.pairwise([*(8 * starts).tolist(), len(all_limits)]):
-        yield all_limits[start:end], all_counts[start:end]
+@functools.lru_cache(maxsize=1 << 13)
+def _openings(name: int, head: int, limits: int) -> tuple[bytes, bytes, bytes, bytes]:
+    """The keys and lengths that go before each part, given the parts' sizes."""
+    before_limits = varint_field(_LIMITS_KEY, limits)
+    histo = head + 2 * (len(before_limits) + limits)
+    before_name = varint_field(_TAG_KEY, name) if name else b""
+    before_head = varint_field(_HISTO_KEY, histo)
+    start = varint_field(_VALUE_KEY, len(before_name) + name + len(before_head) + histo)
+    return start + before_name, before_head, before_limits, varint_field(_COUNTS_KEY, limits)
 
 
 def _packed(histogram: Histogram, max_bins: int | None) -> tuple[bytes, bytes]:

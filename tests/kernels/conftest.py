@@ -1,16 +1,14 @@
 import pytest
 
-from fastev.kernels import counters
-
 ON_A_GPU = [pytest.param(f"{name} on a GPU", marks=pytest.mark.gpu) for name in ("torch", "triton")]
 
 
-@pytest.fixture(params=["numpy", "numpy as on other CPUs", "numba", "torch", "triton", *ON_A_GPU])
+@pytest.fixture(params=["numpy", "numba", "torch", "triton", *ON_A_GPU])
 def kernel(request, monkeypatch):
     """Runs a test once for each kernel. Without a GPU, Triton's interpreter runs the fused one."""
     name, _, variant = request.param.partition(" ")
     monkeypatch.setenv("FASTEV_KERNEL", name)
-    if variant == "on a GPU":
+    if variant:
         from fastev.kernels import device
 
         def moved(values, from_host=device.from_host):
@@ -18,6 +16,4 @@ def kernel(request, monkeypatch):
             return tensor._replace(data=tensor.data.cuda())
 
         monkeypatch.setattr(device, "from_host", moved)
-    elif variant:
-        monkeypatch.setattr(counters, "SORTS_QUICKLY", not counters.SORTS_QUICKLY)
     return name
