@@ -23,7 +23,10 @@ ENDINGS = {
     "normal exit": ("work()", 0),
     "sys.exit": ("work(); sys.exit(3)", 3),
     "uncaught exception": ("work(); raise KeyError", 1),
-    "Ctrl-C": ("work(); signal.raise_signal(signal.SIGINT)", -signal.SIGINT),
+    "Ctrl-C": (  # A shell's background job begins with the signal ignored.
+        "signal.signal(2, signal.default_int_handler); work(); signal.raise_signal(2)",
+        -signal.SIGINT,
+    ),
     "garbage collection": ("work(); del writer; os._exit(0)", 0),
     "a cycle": ("import gc; work(); writer.me = writer; del writer; gc.collect(); os._exit(0)", 0),
     "a thread that outlives main": ("threading.Timer(0.3, work).start()", 0),
