@@ -5,9 +5,11 @@ torch is recognised only if the user has imported it.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import numbers
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
@@ -50,10 +52,31 @@ def describe(value: object) -> str:
     return f"{type(value).__name__} {text if len(text) <= 60 else text[:57] + '...'}"
 
 
+def is_partial(value: Any) -> bool:
+    """Whether this is a DTensor of which this rank has only a part."""
+    return is_dtensor(value) and not all(place.is_replicate() for place in value.placements)
+
+
+def is_packed(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass, whose memory may hold something other than its values."""
+    torch = sys.modules["torch"]
+    return type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """The wrappers of `torch.func`, and tensors whose storage is freed, have no true address."""
+    try:
+        return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel()
+    except RuntimeError:
+        return False
+
+
 def plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor's data without autograd, lazy negation, quantisation or a DTensor wrapper."""
+    """The values that a tensor stands for, without autograd, quantisation or any wrapper."""
     if tensor.is_meta:
         raise ValueError("a meta tensor has no values; move the model to a real device first")
+    if _holds_codes(tensor):
+        raise TypeError(_unreadable(tensor))
     tensor = tensor.detach()
     if is_dtensor(tensor):
         tensor = tensor.to_local()  # type: ignore[attr-defined]
@@ -61,7 +84,52 @@ def plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.dequantize()
     if tensor.is_mkldnn:
         return tensor.to_dense()
+    if tensor.is_nested or "strided" not in str(tensor.layout):
+        return tensor
+    if _intercepts(tensor):
+        return _unpacked(tensor)
+    if (tensor.is_cpu or tensor.is_cuda) and not has_memory(tensor):
+        raise ValueError(
+            "its values are out of reach, as they are inside a transform of torch.func and once "
+            "its storage has been freed"
+        )
     return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def _holds_codes(tensor: torch.Tensor) -> bool:
+    """As a parameter of bitsandbytes does, whose scales only its layer applies."""
+    if not (is_packed(tensor) and isinstance(tensor, sys.modules["torch"].nn.Parameter)):
+        return False
+    whole = not (tensor.dtype.is_floating_point or tensor.dtype.is_complex or _intercepts(tensor))
+    return whole or getattr(tensor, "quant_state", None) is not None
+
+
+def _intercepts(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
+def _unpacked(tensor: torch.Tensor) -> torch.Tensor:
+    """Libraries differ in which operation gives an ordinary tensor."""
+    import torch
+
+    if hasattr(tensor, "fake_mode"):
+        return tensor
+    ways: list[Callable[[], torch.Tensor]] = [
+        tensor.to_dense,
+        lambda: tensor.to(torch.promote_types(tensor.dtype, torch.float32)),
+        lambda: torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor),
+    ]
+    if type(tensor).dequantize is not torch.Tensor.dequantize:
+        ways.insert(0, tensor.dequantize)
+    for way in ways:
+        with contextlib.suppress(Exception):
+            if not _intercepts(found := way()):
+                return found
+    raise TypeError(_unreadable(tensor))
+
+
+def _unreadable(tensor: torch.Tensor) -> str:
+    return f"a {type(tensor).__name__} does not give the values that it stands for; unpack it first"
 
 
 def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
@@ -83,10 +151,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether these are ordinary floats, for which `stored_values` has nothing to do."""
     torch = sys.modules["torch"]
     return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        not is_packed(tensor)
         and tensor.dtype.is_floating_point
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta or tensor.is_neg())
+        and has_memory(tensor)
     )
 
 
@@ -105,6 +174,8 @@ def plain_floats(values: object) -> Array | None:
         if not (own and values.is_cpu and values.itemsize > 2):
             return None
         try:
+            if values.data_ptr() <= values.storage_offset() * 8:  # As in `has_memory`.
+                return None
             values = values.numpy(force=True)
         except (TypeError, RuntimeError):  # It is sparse, nested or the like.
             return None
@@ -169,7 +240,7 @@ def to_float(value: Any) -> float:
         except ValueError:
             raise ValueError(f"expected a number, got {describe(value)}; try add_text") from None
     if is_tensor(value) and value.numel() == 1 and not (value.is_meta or value.is_complex()):
-        return float(value.item())
+        return float((plain_tensor(value) if is_packed(value) else value).item())
     data = to_reals(value)
     if data.size != 1:
         raise ValueError(f"expected one number, got {describe(value)}; try its mean")

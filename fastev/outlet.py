@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from fastev.arguments import Stamp
 from fastev.histogram.edges import DEFAULT
+from fastev.pipeline.earlier import logged_before
+from fastev.pipeline.encoder import Phase
 from fastev.pipeline.jobs import Output
 from fastev.recording.health import Reporter
-from fastev.recording.histograms import Counted, Request, log_histograms, reduce
+from fastev.recording.histograms import Counted, Request, Unreadable, log_histograms, reduce
 from fastev.writer import SummaryWriter
 
-__all__ = ["Outlet", "Output", "Reporter"]
+__all__ = ["Outlet", "Output", "Reporter", "Unreadable"]
 
 
 class Outlet:
@@ -23,6 +25,20 @@ class Outlet:
 
     def __init__(self, writer: SummaryWriter) -> None:
         self._recorder = writer._recorder
+
+    @property
+    def root(self) -> str:
+        """The run's directory, as a real path or a URL."""
+        return self._recorder.pipeline.destination.root
+
+    def is_closed(self) -> bool:
+        """Whether the writer has been closed, and has logged nothing since."""
+        encoder = self._recorder.pipeline.encoder
+        return self._recorder.was_closed and encoder.phase is Phase.CLOSED and not encoder.queue
+
+    def logged_before(self, tags: Collection[str], wall_time: float) -> bool:
+        """Whether the run's files show one of the tags from before then. It waits for storage."""
+        return logged_before(self._recorder.pipeline.destination, tags, wall_time)
 
     def count(
         self, keyed: Iterable[tuple[Any, Any]], then: Callable[[Counted], None], zoom: bool

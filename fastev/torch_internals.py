@@ -14,13 +14,14 @@ import contextlib
 import functools
 import importlib
 import inspect
+import itertools
 import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from types import FrameType
-from typing import Any, Protocol
+from types import CodeType, FrameType
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import nn
@@ -29,6 +30,7 @@ from torch.utils.hooks import RemovableHandle
 OLDEST = (2, 4)
 
 _ABSENT: Any = object()
+_Result = TypeVar("_Result")
 
 
 class Unsupported(RuntimeError):
@@ -66,27 +68,38 @@ def _lacking(*paths: str, of: object = None, attributes: Iterable[str] = ()) -> 
     return f"torch {torch.__version__} lacks {', '.join(names)}; try a newer fastev"
 
 
-def callers() -> Iterator[FrameType]:
-    """This thread's frames, from the inside out."""
-    frame = inspect.currentframe()
-    while frame is not None and (frame := frame.f_back) is not None:
+def callers(thread: int | None = None) -> Iterator[FrameType]:
+    """A thread's frames, by default this one's, from the inside out."""
+    frame = sys._getframe(1) if thread is None else sys._current_frames().get(thread)
+    while frame is not None:
         yield frame
+        frame = frame.f_back
+
+
+def first_arguments(code: CodeType, thread: int | None = None) -> Iterator[Any]:
+    """The first variable of each running call of this code, from the inside out."""
+    name = code.co_varnames[0]
+    return (frame.f_locals.get(name) for frame in callers(thread) if frame.f_code is code)
 
 
 # Autocast and dispatch modes
 
 _NO_AUTOCAST = "torch._C:_DisableAutocast"
 _NO_MODES = "torch.utils._python_dispatch:_disable_current_modes"
-_TOP_MODE = "torch.utils._python_dispatch:_get_current_dispatch_mode"
-_POP_MODE = "torch.utils._python_dispatch:_pop_mode_temporarily"
+_MODES = "torch.utils._python_dispatch:_get_current_dispatch_mode_stack"
+_POP_MODE = "torch.utils._python_dispatch:_pop_mode"
+_PUSH_MODE = "torch.utils._python_dispatch:_push_mode"
 _no_autocast, _no_modes = _find(_NO_AUTOCAST), _find(_NO_MODES)
-_top_mode, _pop_mode = _find(_TOP_MODE), _find(_POP_MODE)
+_pop_mode, _push_mode = _find(_POP_MODE), _find(_PUSH_MODE)
+_modes: Callable[[], list[Any]] = (_pop_mode and _push_mode and _find(_MODES)) or list
 
 
-def without_autocast() -> AbstractContextManager[object]:
-    """A block whose operations keep their dtypes. Missing: the slower, public switch is used."""
-    block: AbstractContextManager[object] = (_no_autocast or _without_public_autocast)()
-    return block
+def without_autocast() -> Any:
+    """A block whose operations keep their dtypes. Missing: the slower, public switch is used.
+
+    It takes effect when it is made, so no variable may hold it: a traceback would keep it alive.
+    """
+    return (_no_autocast or _without_public_autocast)()
 
 
 @contextlib.contextmanager
@@ -105,13 +118,30 @@ def without_modes() -> AbstractContextManager[object]:
     return block
 
 
-def lift_user_modes(until: contextlib.ExitStack) -> None:
-    """Set aside the dispatch modes, but for torch's own, which make fake and traced tensors.
+def unobserved(work: Callable[..., _Result], *args: Any) -> _Result:
+    """Call `work` without the user's dispatch modes. torch's own make fake and traced tensors.
+
+    Selective checkpointing is such a mode, and expects the same operations when it recomputes. This
+    is no context manager, since Ctrl-C can come as `__exit__` is called.
 
     Missing: the modes stay, and `why_no_module_hooks` keeps fastev out of the forward pass.
     """
-    while _top_mode and _pop_mode and (mode := _top_mode()) and not _is_torchs_own(mode):
-        until.enter_context(_pop_mode())
+    if not (modes := _modes()):
+        return work(*args)
+    try:
+        for _ in itertools.takewhile(lambda mode: not _is_torchs_own(mode), reversed(modes)):
+            _pop_mode()
+        result = work(*args)
+        _restore(modes)
+    except BaseException:
+        _restore(modes)
+        raise
+    return result
+
+
+def _restore(modes: list[Any]) -> None:
+    for mode in modes[len(_modes()) :]:
+        _push_mode(mode)
 
 
 def _is_torchs_own(mode: Any) -> bool:
@@ -134,6 +164,22 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return dict(module.named_parameters("", False, False)) if found is None else found
 
 
+_companions: list[Any] = []
+
+
+def companions(module: nn.Module) -> list[Any]:
+    """A list that lives as long as the module, and that its copies and pickles lack.
+
+    A patch, as in `HiddenHooks`. Missing: one list for all modules, which keeps them alive.
+    """
+    table = getattr(module, "_load_state_dict_post_hooks", None)
+    if not isinstance(table, collections.OrderedDict):
+        return _companions
+    vars(table).setdefault("__reduce_ex__", functools.partial(_without, table, set()))
+    found: list[Any] = vars(table).setdefault("fastev's watchers", [])
+    return found
+
+
 COMPILED_CHILD = "_orig_mod"
 WRAPPED_CHILDREN = (COMPILED_CHILD, "_checkpoint_wrapped_module")
 """What wrappers call the module inside them. Missing: tags include torch's new name for it."""
@@ -144,7 +190,8 @@ WRAPPED_CHILDREN = (COMPILED_CHILD, "_checkpoint_wrapped_module")
 _BACKWARD_ID = "torch._C:_current_graph_task_id"
 _FORWARD_AD_ON = "torch._C:_is_fwd_grad_enabled"
 _TREE_MAP = "torch.utils._pytree:tree_map"
-_TABLE, _MORE_TABLES = "hooks_dict_ref", "extra_dict_ref"
+BEFORE, AFTER = "_forward_pre_hooks", "_forward_hooks"
+WITH_KWARGS, ALWAYS = "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called"
 _backward_id, _forward_ad_on = _find(_BACKWARD_ID), _find(_FORWARD_AD_ON)
 _jit_tracing = _find("torch._C:_is_tracing") or _find("torch.jit:is_tracing")
 
@@ -152,9 +199,8 @@ _jit_tracing = _find("torch._C:_is_tracing") or _find("torch.jit:is_tracing")
 @functools.cache
 def why_no_module_hooks() -> str:
     """Empty if hooks are safe. Otherwise the other functions of this section must not be called."""
-    handle = RemovableHandle(collections.OrderedDict())
-    needed = _BACKWARD_ID, _FORWARD_AD_ON, _TOP_MODE, _POP_MODE
-    return _lacking(*needed, of=handle, attributes=(_TABLE, _MORE_TABLES))
+    needed = _BACKWARD_ID, _FORWARD_AD_ON, _MODES, _POP_MODE, _PUSH_MODE
+    return _lacking(*needed, of=nn.Module(), attributes=(BEFORE, AFTER, WITH_KWARGS, ALWAYS))
 
 
 def why_no_capture() -> str:
@@ -191,7 +237,7 @@ def eager_only(hook: Callable[..., None], traced: Callable[[], None]) -> Callabl
         if torch.compiler.is_dynamo_compiling():
             notice()
         elif not (_jit_tracing() or _exporting()):
-            hook(*args)
+            unobserved(hook, *args)
 
     return run
 
@@ -217,21 +263,25 @@ class HiddenHooks:
     def __init__(self) -> None:
         self.places: list[tuple[dict[int, Any], int]] = []
 
-    def add(self, handle: RemovableHandle) -> None:
-        for reference in (getattr(handle, _TABLE), *getattr(handle, _MORE_TABLES)):
-            if handle.id in (table := reference()):
-                self.places.append((table, handle.id))
-                reducer = functools.partial(_without, table, set())
-                vars(table).setdefault("__reduce_ex__", reducer).args[1].add(handle.id)
+    def add(self, module: nn.Module, hook: Callable[..., None], where: str, *flags: str) -> None:
+        """Each place is noted before it is filled, so `remove` works after Ctrl-C at any point."""
+        key = RemovableHandle(collections.OrderedDict()).id
+        for name in (*flags, where):
+            table = getattr(module, name)
+            self.places.append((table, key))
+            reducer = functools.partial(_without, table, set())
+            vars(table).setdefault("__reduce_ex__", reducer).args[1].add(key)
+            table[key] = hook if name is where else True
 
     def remove(self) -> None:
         while self.places:
-            table, key = self.places.pop()
+            table, key = self.places[-1]
             table.pop(key, None)
-            hidden = vars(table)["__reduce_ex__"].args[1]
-            hidden.discard(key)
-            if not hidden:
-                del vars(table)["__reduce_ex__"]
+            if reducer := vars(table).get("__reduce_ex__"):
+                reducer.args[1].discard(key)
+                if not reducer.args[1]:
+                    del vars(table)["__reduce_ex__"]
+            self.places.pop()
 
     def evade_compiler(self) -> None:
         """Be absent whenever `torch.compile` traces. This imports the compiler.
@@ -276,6 +326,7 @@ def _put_back(*_: object) -> None:
 # The compiler
 
 _SET_STANCE = "torch.compiler:set_stance"  # Since 2.6.
+_SWAP_STANCE, _STANCE = "torch._dynamo.eval_frame:_set_stance", "torch._dynamo.eval_frame:_stance"
 
 
 def compiler_loaded() -> bool:
@@ -284,16 +335,40 @@ def compiler_loaded() -> bool:
 
 
 def why_not_eager() -> str:
-    """Empty if `force_eager` works. Otherwise nothing is seen inside compiled code."""
+    """Empty if `hold_eager` works. Otherwise nothing is seen inside compiled code."""
     if version() < (2, 6):
         return f"that needs torch 2.6 or later, and this is {torch.__version__}"
-    return _lacking(_SET_STANCE)
+    return _lacking(_SET_STANCE, _SWAP_STANCE, _STANCE)
 
 
-def force_eager() -> AbstractContextManager[object]:
-    """A block in which compiled code runs eagerly, in the whole process, if torch can do that."""
-    stance = _find(_SET_STANCE)
-    return stance("force_eager") if stance else contextlib.nullcontext()
+def hold_eager(saved: list[Any]) -> None:
+    """Have compiled code run eagerly, in the whole process, if torch can do that.
+
+    The stance that it replaces is first put in `saved`, which torch's own context manager, if it is
+    interrupted, would lose. This and `restore_stance` may be repeated.
+    """
+    if not why_not_eager():
+        if not saved:
+            module, _, name = _STANCE.partition(":")
+            saved.append(getattr(sys.modules[module], name))
+        _find(_SET_STANCE)("force_eager")
+
+
+def restore_stance(saved: list[Any]) -> None:
+    if saved:
+        _find(_SWAP_STANCE)(saved[0])
+        saved.clear()
+
+
+@contextlib.contextmanager
+def force_eager() -> Iterator[None]:
+    """A block in which `hold_eager` holds."""
+    saved: list[Any] = []
+    try:
+        hold_eager(saved)
+        yield
+    finally:
+        restore_stance(saved)
 
 
 def any_compiled(modules: Iterable[nn.Module]) -> bool:
@@ -315,7 +390,7 @@ def _is_compiled(function: object) -> bool:
 
 
 def called_through_compile() -> bool:
-    """Whether this thread is inside something that would run compiled but for `force_eager`.
+    """Whether this thread is inside something that would run compiled but for `hold_eager`.
 
     Missing: as for `any_compiled`.
     """
@@ -383,8 +458,8 @@ def _heard_step(method: Callable[..., Any]) -> Callable[..., Any]:
         if not self.is_enabled():
             return method(self, optimizer, *args, **kwargs)
         afterwards = [listener.scaler_called(self, optimizer) for listener in _listeners]
-        _stepping.add(id(optimizer))
         try:
+            _stepping.add(id(optimizer))
             result = method(self, optimizer, *args, **kwargs)
         finally:
             _stepping.discard(id(optimizer))
@@ -470,10 +545,16 @@ def intercepting_kernels(call: Callable[..., Any]) -> AbstractContextManager[obj
     return Mode()
 
 
-def suspending(mode: object) -> AbstractContextManager[object]:
+@contextlib.contextmanager
+def suspending(mode: object) -> Iterator[None]:
     """A block without this mode, if it is the innermost. Missing: the mode stays."""
-    innermost = _top_mode and _pop_mode and _top_mode() is mode
-    return _pop_mode() if innermost else contextlib.nullcontext()
+    modes = _modes()
+    try:
+        if modes and modes[-1] is mode:
+            _pop_mode()
+        yield
+    finally:
+        _restore(modes)
 
 
 def weak_tensor_dict() -> Any:

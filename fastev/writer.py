@@ -153,6 +153,7 @@ class SummaryWriter:
 
     def close(self) -> None:
         """Write everything and release files, threads and memory. Logging again reopens."""
+        self._recorder.was_closed = True
         self._pipeline.close(self._may_raise())
 
     def _may_raise(self) -> bool:

@@ -26,23 +26,28 @@ _UNSATURATED = {
 
 
 def scalars(found: StepHistograms, hidden: Collection[str]) -> Iterator[tuple[str, float]]:
-    """Tags and values, for all but the `hidden` kinds."""
+    """Tags and values, for all but the `hidden` kinds. They are of all values, finite or not."""
     grads = []
     for key, one in found.items():
         kind, name, curve = key
         if kind in hidden:
             continue
+        squares = _squares(one)
         if kind == GRADS:
-            grads.append(math.nan if one.nans else math.inf if one.infs else one.sum_squares)
-        if not (num := one.num):
+            grads.append(squares)
+        if not (size := one.num + one.nans + one.infs):
             continue
         if kind != UPDATES:
-            yield f"{tags.RMS}{kind}/{name}", math.sqrt(one.sum_squares / num)
-        elif (weight := found.get(Key(WEIGHTS, name))) and weight.sum_squares:
-            yield tags.UPDATE_RATIO + name, math.sqrt(one.sum_squares / weight.sum_squares)
+            yield f"{tags.RMS}{kind}/{name}", math.sqrt(squares / size)
+        elif (weight := found.get(Key(WEIGHTS, name))) and (whole := _squares(weight)):
+            yield tags.UPDATE_RATIO + name, math.sqrt(squares / whole)
         if curve == "relu":
-            yield tags.ZEROS + name, one.zeros / num
+            yield tags.ZEROS + name, one.zeros / size
         elif curve:
-            yield tags.SATURATED + name, 1 - one.counts[_UNSATURATED[curve]].sum() / num
+            yield tags.SATURATED + name, (one.num - one.counts[_UNSATURATED[curve]].sum()) / size
     if grads:
         yield tags.GRAD_NORM, math.sqrt(sum(grads))
+
+
+def _squares(one: Histogram) -> float:
+    return math.nan if one.nans else math.inf if one.infs else one.sum_squares

@@ -15,7 +15,7 @@ from fastev.hooks.attach import Hooks
 from fastev.hooks.collectors import Collector, Keyed
 from fastev.hooks.eager import Eager
 from fastev.hooks.error_boundary import ErrorBoundary
-from fastev.hooks.passes import Passes
+from fastev.hooks.passes import Pass, Passes
 from fastev.hooks.selection import Place, Selector, pick_modules, places
 from fastev.torch_internals import (
     any_compiled,
@@ -34,7 +34,11 @@ _COMPILED = "this model is compiled, so watch logs its weights and gradients onl
 
 
 class Activations:
-    """Adds outputs to `training` in training passes, and to `everything` in all passes."""
+    """Collects the outputs of training passes for a step, and those of all passes for a block.
+
+    A training pass collects apart, and counts once it has returned. `pass_begins` is called first,
+    and says whether it may.
+    """
 
     def __init__(
         self,
@@ -42,48 +46,77 @@ class Activations:
         selection: Sequence[Selector] | None,
         boundary: ErrorBoundary,
         new_collector: Callable[[], Collector],
-        stalled: Callable[[], bool],
+        pass_begins: Callable[[], bool],
     ) -> None:
-        self.training: Collector | None = None
-        self.everything: Collector | None = None
+        self.block: Collector | None = None
+        self.trained = False
+        """Whether a training pass has been seen."""
+        self._step: Collector | None = None
+        self._pending: dict[Pass, None] = {}
         self._model, self._boundary = model, boundary
-        self._new_collector, self._stalled = new_collector, stalled
+        self._new_collector, self._pass_begins = new_collector, pass_begins
         self._explicit = selection is not None
-        self._selection = (True,) if selection is None else selection
+        self.selection = (True,) if selection is None else selection
+        """Empty once activations have been given up."""
+        self._passes = Passes()
         self._hooks = Hooks()
         self._hooked: list[tuple[str, nn.Module]] = []
         self._fusable: list[nn.Module] = []
         self._fused: list[nn.Module] = []
         self._compiled: bool | None = None  # A model may be compiled after `watch` is called.
         self._eager = Eager()
-        if self._selection and (reason := why_no_module_hooks()):
+        if self.selection and (reason := why_no_module_hooks()):
             boundary.warn_once(f"watch logs no activations: {reason}")
-            self._selection = ()
+            self.selection = ()
 
-    def collect(self, training: Collector | None, everything: Collector | None) -> None:
-        """Set the collectors to add to, and attach or remove the hooks to suit."""
-        self.training, self.everything = training, everything
-        if not self._selection:
-            return
-        wanted = training is not None or everything is not None
+    @property
+    def attached(self) -> bool:
+        return bool(self._hooks.places)
+
+    def restart(self, wanted: bool) -> None:
+        """Forget the training passes so far, and say whether the coming ones are wanted."""
+        self._step = self._new_collector() if wanted else None
+        for one in list(self._pending):
+            one.held = None
+        self._pending.clear()
+
+    def take(self) -> Collector | None:
+        """The training passes since `restart`, if they were wanted. No more are collected."""
+        for one in list(self._pending):
+            self._settle(one)
+        taken, self._step = self._step, None
+        return taken
+
+    def refresh(self) -> None:
+        """Attach or remove the hooks, to suit what is wanted and the model as it is now."""
+        wanted = self.selection and (self._step or self.block)
         tree = places(self._model) if wanted else []
-        if self._gives_way_to_compiler(place.module for place in tree) or not wanted:
+        if not wanted or self._gives_way_to_compiler(place.module for place in tree):
             self._detach()
             return
         self._attach(tree)
-        self._hooks.evade_compiler()
         if self._explicit and self._compiled is not False:
             self._eager.hold()
 
+    def stand_by(self) -> None:
+        """Have the hooks in place, so that the next pass is seen even if no `refresh` comes."""
+        if self.selection:
+            tree = places(self._model)
+            if not self._gives_way_to_compiler(place.module for place in tree):
+                self._attach(tree)
+
     def explain_absence(self) -> None:
         """Say why a logged step had no activations."""
-        if not self._selection or self._gives_way_to_compiler(self._model.modules()):
+        if not self.selection or self._gives_way_to_compiler(self._model.modules()):
             return
         reason = why_not_eager()
         self._boundary.warn_once(
             "watch saw no activations in a logged step. It takes them from passes that begin in "
             "train() mode with gradients on, and from compiled code only with activations=True"
             + (reason and f", but {reason}")
+            + ". It sees none inside TorchScript or torch.func; pass activations=False to silence "
+            "this",
+            ACTIVATIONS,
         )
         if self._compiled is False:
             self._compiled = None
@@ -100,27 +133,32 @@ class Activations:
                     else f"{_COMPILED}; pass activations=True to run logged steps eagerly and get "
                     "activations too, or activations=False to silence this"
                 )
+                self.selection = ()
                 self.close()
-        return not self._selection
+        return not self.selection
 
     def close(self) -> None:
-        self.training = self.everything = None
-        self._selection = ()
+        self.block = None
+        self.restart(False)
         self._detach()
 
     def _detach(self) -> None:
-        self._hooks.remove()
         self._hooked = []
+        self._hooks.remove()
         self._eager.release()
 
     def _attach(self, tree: list[Place]) -> None:
         layout = [(place.path, place.module) for place in tree]
         self._fusable = [m for path, m in layout if path and isinstance(m, _FUSABLE)]
-        if layout == self._hooked and self._fused == self._fused_now():
-            return
-        self._hooks.remove()
-        self._hooked, self._fused = layout, self._fused_now()
-        chosen = pick_modules(tree, self._selection)
+        if layout != self._hooked or self._fused != self._fused_now():
+            self._hooked, self._fused = [], self._fused_now()
+            self._hooks.remove()
+            self._hook(tree)
+            self._hooked = layout
+        self._hooks.evade_compiler()
+
+    def _hook(self, tree: list[Place]) -> None:
+        chosen = pick_modules(tree, self.selection)
         names = {id(place.module): name for name, place in chosen.items()}
         # A pass begins at whatever surrounds a chosen module, or at a child of that.
         around = {p.path for one in tree if id(one.module) in names for p in one.lineage()}
@@ -130,48 +168,64 @@ class Activations:
             if place.path in around or (place.parent and not place.parent.path)
         }
         *_, root = (place.module for place in tree if not place.path)  # Inside its wrappers.
-        self._passes = Passes(root, entrances.values())
+        self._passes.cover(root, entrances.values())
+        # A hook on one of a layer's parts counts as one on the layer, which must see that coming.
+        entrances |= {id(layer): layer for layer in self._fusable}
         spared = {id(module) for layer in self._fused for module in layer.modules()}
         for module in entrances.values():
             if not (id(module) in spared or isinstance(module, torch.jit.ScriptModule)):
                 self._hooks.before(module, self._enter)
-                leave = functools.partial(self._leave, names.get(id(module)))
-                self._hooks.after(module, leave, always_call=True)
+                self._hooks.after(module, functools.partial(self._leave, names.get(id(module))))
 
     def _fused_now(self) -> list[nn.Module]:
         """The layers that a hook would take off their fused path, which changes their rounding."""
-        return [] if self.everything else [layer for layer in self._fusable if not layer.training]
+        return [] if self.block else [layer for layer in self._fusable if not layer.training]
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if recomputing():
-            return
-        if not self._passes.running and self._fused != self._fused_now():
-            self._attach(places(self._model))
-        if not self._passes.enter(module, args):
-            return
+        try:
+            if recomputing():
+                return
+            earlier = self._passes.current
+            if self._passes.enter(module, args):
+                self._begin(earlier)
+            if self._fusable and self._hooked and self._fused != self._fused_now():
+                self._attach(places(self._model))  # A `forward` may set the mode of its layers.
+                if any(module is layer for layer in self._fused):
+                    self._leave(None, module, args, None)
+        except BaseException as error:
+            self._recover(ACTIVATIONS, error)
+
+    def _begin(self, earlier: Pass) -> None:
         current = self._passes.current
-        with self._boundary.logging(ACTIVATIONS):
-            if self._compiled is None and self._explicit:
-                self._compiled = called_through_compile() or any_compiled(self._model.modules())
-                if not self._compiled:
-                    self._eager.release()
-            if current.training and self._stalled():
-                current.training = False
-            if current.training and current.held and self.training:
-                self.training.absorb(current.held)
-                current.held = None
+        if earlier is not current:
+            self._settle(earlier)
+        if not self._pass_begins():
+            current.training = False
+        self.trained |= current.training
+        if self._compiled is None and self._explicit:
+            self._compiled = called_through_compile() or any_compiled(self._model.modules())
+            if not self._compiled:
+                self._eager.release()
 
     def _leave(self, name: str | None, module: nn.Module, args: Any, output: Any) -> None:
-        if recomputing():
-            return
-        self._passes.leave(module)
-        if name is None:
-            return
-        current = self._passes.current
-        collectors = [self.everything] if self.everything else []
-        if self.training and current.training:
-            collectors.append(self.training)
-        elif self.training and current.in_doubt:
+        try:
+            if recomputing():
+                return
+            current = self._passes.current
+            outermost = self._passes.leave(module)
+            if name is not None:
+                self._collect(current, name, module, output)
+            if outermost:
+                current.unfinished = False
+                if not current.marked:
+                    self._settle(current)
+        except BaseException as error:
+            self._recover(f"{ACTIVATIONS}/{name}", error)
+
+    def _collect(self, current: Pass, name: str, module: nn.Module, output: Any) -> None:
+        collectors = [self.block] if self.block else []
+        if self._step and (current.training or current.in_doubt):
+            self._pending[current] = None
             current.held = current.held or self._new_collector()
             collectors.append(current.held)
         if collectors:
@@ -181,6 +235,22 @@ class Activations:
                 entries = _entries(f"{name}#{call}" if call else name, module, output)
                 for collector in collectors:
                     collector.add(entries)
+
+    def _settle(self, one: Pass) -> None:
+        """Count what a pass has produced, unless it did not train or an error ended it."""
+        held, one.held = one.held, None
+        self._pending.pop(one, None)
+        if held and self._step and one.training and self._passes.is_sound(one):
+            self._step.absorb(held)
+
+    def _recover(self, what: str, error: BaseException) -> None:
+        """After Ctrl-C or a fault in a hook, which may have been changing the hooks."""
+        with self._boundary.logging(what):
+            self.refresh()
+        if not isinstance(error, Exception):
+            self._passes.current.training = False
+            raise error
+        self._boundary.failed(what, error)
 
 
 def _entries(name: str, module: nn.Module, output: Any) -> list[Keyed]:

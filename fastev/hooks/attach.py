@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from torch import nn
 
-from fastev.torch_internals import HiddenHooks, eager_only
+from fastev.torch_internals import AFTER, ALWAYS, BEFORE, WITH_KWARGS, HiddenHooks, eager_only
 
 
 class Hooks(HiddenHooks):
@@ -16,11 +16,15 @@ class Hooks(HiddenHooks):
         super().__init__()
         self.traced = False
 
-    def before(self, module: nn.Module, hook: Callable[..., None], **options: bool) -> None:
-        self.add(module.register_forward_pre_hook(eager_only(hook, self._notice), **options))
+    def before(
+        self, module: nn.Module, hook: Callable[..., None], with_kwargs: bool = False
+    ) -> None:
+        self.add(module, eager_only(hook, self._notice), BEFORE, *[WITH_KWARGS] * with_kwargs)
 
-    def after(self, module: nn.Module, hook: Callable[..., None], **options: bool) -> None:
-        self.add(module.register_forward_hook(eager_only(hook, self._notice), **options))
+    def after(
+        self, module: nn.Module, hook: Callable[..., None], always_call: bool = False
+    ) -> None:
+        self.add(module, eager_only(hook, self._notice), AFTER, *[ALWAYS] * always_call)
 
     def _notice(self) -> None:
         self.traced = True

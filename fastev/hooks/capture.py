@@ -16,7 +16,6 @@ from fastev.arguments import positive_int
 from fastev.diagnostics import warn
 from fastev.hooks.attach import Hooks
 from fastev.hooks.eager import Eager
-from fastev.hooks.error_boundary import unobserved
 from fastev.hooks.selection import Selection, checked_model, pick_modules, places, selectors
 from fastev.torch_internals import recomputing
 
@@ -117,8 +116,7 @@ def _leave(captured: Captured, module: nn.Module, args: Any, output: Any) -> Non
 
 
 def _copied(value: Any) -> Any:
-    with unobserved():
-        return nested.mapped(value, _copied_leaf)
+    return nested.mapped(value, _copied_leaf)
 
 
 def _copied_leaf(value: Any) -> Any:

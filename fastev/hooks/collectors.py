@@ -5,19 +5,19 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
 from fastev.arguments import Stamp
-from fastev.arrays import is_dtensor
+from fastev.arrays import is_partial
 from fastev.health.tags import WEIGHTS, Key
 from fastev.histogram import Histogram
 from fastev.histogram.edges import DEFAULT
 from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.kernels import cuda
 from fastev.kernels.dispatch import stays_on_device
-from fastev.outlet import Outlet, Output
+from fastev.outlet import Outlet, Output, Unreadable
 from fastev.settings import forced_kernel
 
 _HOLD_UP_TO, _MOST_HELD = 1 << 16, 128
@@ -79,7 +79,7 @@ class LocalCollector(Collector):
         self._found: dict[Key, Histogram] = {}
 
     def _count(self, entries: list[Keyed]) -> None:
-        if any(is_dtensor(values) and not _is_whole(values) for _, values in entries):
+        if any(is_partial(values) for _, values in entries):
             self._boundary.warn_once(
                 "watch logs only this rank's part of each DTensor; to merge the parts, call it "
                 "on every rank, after sharding the model and without distributed=False"
@@ -88,9 +88,9 @@ class LocalCollector(Collector):
         for zoom, alike in by_zoom(entries):
             try:
                 self._outlet.count(alike, then, zoom)
-            except (TypeError, ValueError) as error:  # None was counted, so find the culprits.
+            except Unreadable as error:  # None was counted, so find the culprits.
                 if len(alike) == 1:
-                    self._boundary.failed(str(alike[0][0]), error)
+                    self._boundary.failed(str(alike[0][0]), error.cause)
                 else:
                     for entry in alike:
                         self._count([entry])
@@ -136,10 +136,6 @@ def by_zoom(entries: list[Keyed]) -> list[tuple[bool, list[Keyed]]]:
     weights = [entry for entry in entries if entry[0].kind == WEIGHTS]
     rest = [entry for entry in entries if entry[0].kind != WEIGHTS]
     return [(zoom, part) for zoom, part in ((True, weights), (False, rest)) if part]
-
-
-def _is_whole(dtensor: Any) -> bool:
-    return all(place.is_replicate() for place in dtensor.placements)
 
 
 def _merge_into(found: dict[Key, Histogram], more: Iterable[tuple[Key, Histogram]]) -> None:

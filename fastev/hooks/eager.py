@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
+from typing import Any
 
-from fastev.torch_internals import force_eager
+from fastev.torch_internals import hold_eager, restore_stance
 
 _holders: set[int] = set()
-_stance = contextlib.ExitStack()
+_saved: list[Any] = []
 
 
 class Eager:
@@ -21,11 +21,11 @@ class Eager:
 
     def hold(self) -> None:
         if not _holders:
-            _stance.enter_context(force_eager())
+            hold_eager(_saved)
         _holders.add(id(self))
 
 
 def _release(holder: int) -> None:
     _holders.discard(holder)
     if not _holders:
-        _stance.close()
+        restore_stance(_saved)

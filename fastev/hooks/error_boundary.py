@@ -1,14 +1,12 @@
-"""Keeping a hook's work and its failures away from training."""
+"""Keeping a hook's failures away from training."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
 
-import torch
-
 from fastev.diagnostics import WarnOnce
-from fastev.torch_internals import Unsupported, lift_user_modes
+from fastev.torch_internals import Unsupported
 
 
 class ErrorBoundary:
@@ -16,28 +14,25 @@ class ErrorBoundary:
 
     def __init__(self) -> None:
         self.warn_once = WarnOnce()
+        self.has_failed = False
 
     def failed(self, what: str, error: Exception) -> None:
-        self.warn_once(f"watch could not log {what}: {type(error).__name__}: {error}")
+        """One cause gives one warning, however many tensors or steps it costs."""
+        self.has_failed = True
+        cause = f"{type(error).__name__}: {error}"
+        if isinstance(error, Unsupported):
+            self.warn_once(str(error))
+        else:
+            self.warn_once(f"watch could not log {what}: {cause}", cause)
 
     @contextlib.contextmanager
     def logging(self, what: str) -> Iterator[None]:
-        """A block that training does not notice, and whose error becomes a warning."""
+        """A block whose error becomes a warning.
+
+        It changes none of torch's state, which Ctrl-C could leave changed. So gradients may be on
+        in it, and what is computed there must be detached first.
+        """
         try:
-            with unobserved():
-                yield
-        except Unsupported as error:
-            self.warn_once(str(error))
+            yield
         except Exception as error:
             self.failed(what, error)
-
-
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide tensor operations from autograd and from the user's dispatch modes.
-
-    Selective checkpointing is such a mode, and expects the same operations when it recomputes.
-    """
-    with torch.no_grad(), contextlib.ExitStack() as hidden:
-        lift_user_modes(hidden)
-        yield

@@ -11,6 +11,8 @@ beginning is unknown, so such a pass is in doubt until some child is entered wit
 Only the frame tells two calls of `forward` from one call that loops. Holding it would keep its
 tensors alive, its address is used again, and it takes no weak reference. A wrapper of `forward`
 would miss a method that was bound earlier. So the mark goes in the frame's `f_trace`.
+
+No hook fires when Ctrl-C ends a call, so the frames also tell which calls are still running.
 """
 
 from __future__ import annotations
@@ -27,14 +29,18 @@ import torch
 from torch import nn
 
 from fastev.hooks.collectors import Collector
-from fastev.torch_internals import callers, in_autograd_function
+from fastev.torch_internals import callers, first_arguments, in_autograd_function
+
+_CALL = inspect.unwrap(nn.Module.__call__).__code__
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Pass:
     training: bool
     in_doubt: bool = False
-    held: Collector | None = None  # What it has produced while in doubt.
+    marked: bool = False  # Whether it began at a `forward`, so that its end is not seen.
+    unfinished: bool = False  # Whether an outermost call of it has yet to return.
+    held: Collector | None = None  # What it has produced.
     calls: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
 
@@ -58,7 +64,11 @@ class _Thread(threading.local):
 
 
 class Passes:
-    def __init__(self, root: nn.Module, modules: Iterable[nn.Module]) -> None:
+    def __init__(self) -> None:
+        self._thread = _Thread()
+
+    def cover(self, root: nn.Module, modules: Iterable[nn.Module]) -> None:
+        """Set the modules whose calls are reported."""
         self._root = root
         self._modules = {id(module): module for module in modules}
         forwards = (
@@ -66,21 +76,24 @@ class Passes:
             for module in self._modules.values()
         )
         self._forwards = {getattr(forward, "__code__", None) for forward in forwards}
-        self._thread = _Thread()
 
     @property
     def current(self) -> Pass:
         return self._thread.current
 
-    @property
-    def running(self) -> bool:
-        return bool(self._thread.inside)
+    def is_sound(self, one: Pass) -> bool:
+        """Whether the pass has returned or this thread is in it, so that no error has ended it."""
+        if not one.unfinished:
+            return True
+        inside = self._thread.inside
+        running = first_arguments(_CALL)
+        return one is self.current and bool(inside) and any(m is inside[0] for m in running)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> bool:
         """Note that a module is called, and return whether it is the outermost."""
         thread = self._thread
-        if module is self._root:  # Ctrl-C ends a pass without `leave`.
-            thread.inside.clear()
+        while thread.inside and not self._encloses(thread.inside[-1], module):
+            thread.inside.pop()
         outermost = not thread.inside
         if outermost:
             mode = self._root.training
@@ -89,16 +102,28 @@ class Passes:
             if mark is None:
                 thread.current = Pass(training)
             else:
-                thread.current = mark.passes.setdefault(self, Pass(False, in_doubt=mode))
+                thread.current = mark.passes.setdefault(self, Pass(False, mode, marked=True))
                 if training:
                     thread.current.training, thread.current.in_doubt = True, False
+            thread.current.unfinished = True
         thread.inside.append(module)
         return outermost
 
-    def leave(self, module: nn.Module) -> None:
+    def leave(self, module: nn.Module) -> bool:
+        """Note that a module has returned, and return whether it was the outermost."""
         inside = self._thread.inside
-        if inside and inside[-1] is module:
-            inside.pop()
+        for depth in reversed(range(len(inside))):  # It may have caught a child's error.
+            if inside[depth] is module:
+                del inside[depth:]
+                return not depth
+        return False
+
+    def _encloses(self, outer: nn.Module, module: nn.Module) -> bool:
+        """Whether a call of `outer` is running around this call of `module`."""
+        if module is self._root:
+            return False
+        running = first_arguments(_CALL)
+        return next(running, None) is not module or any(one is outer for one in running)
 
     def _mark_enclosing_forward(self) -> _Mark | None:
         """The mark of the outermost `forward` of the model that is running."""

@@ -8,20 +8,26 @@ from typing import Any
 
 from fastev.arguments import positive_int, step_number
 
+_REMEMBERED_REPEATS = 8
+
 
 class Schedule:
     """Numbers the steps, and picks the first at or past each multiple of `every`.
 
     Hooks must be in place before a step begins, when a callable cannot yet give its number. That
-    is foreseen from the longest of the latest strides.
+    is foreseen from the latest strides, with room to spare if they vary.
     """
 
     def __init__(self, every: int | None, step: int | Callable[[], Any] | None) -> None:
         self.every = None if every is None else positive_int(every, "every")
+        self.given = step is not None
+        self.first: int | None = None
         self.last: int | None = None
         self._ask = step if callable(step) else None
         self._next = 0 if callable(step) else step_number(step)
-        self._strides: collections.deque[int] = collections.deque(maxlen=8)
+        self._strides: collections.deque[int] = collections.deque(maxlen=32)
+        self._reach = 0
+        self._since_repeat = _REMEMBERED_REPEATS
 
     def advance(self) -> int | None:
         """Count a step, and return its number if it is logged."""
@@ -29,8 +35,14 @@ class Schedule:
             return None
         step = self._now()
         due = self._due(step)
-        if self._ask and self.last is not None:
-            self._strides.append(step - self.last)
+        if self.last is None:
+            self.first = step
+        elif self._ask:
+            self._since_repeat = 0 if step == self.last else self._since_repeat + 1
+            if step > self.last:
+                self._strides.append(step - self.last)
+                longest = max(self._strides)
+                self._reach = longest if longest == min(self._strides) else 3 * longest
         self.last, self._next = step, step + 1
         return step if due else None
 
@@ -38,13 +50,11 @@ class Schedule:
         """Whether the next step may be logged."""
         if self._ask is None or self.every is None:
             return self._due(self._next)
-        if self.last is None or not self._strides:
-            return True
-        return self._due(self.last + max(1, *self._strides))
+        return self.last is None or not self._reach or self._due(self.last + self._reach)
 
     def stalled(self) -> bool:
         """Whether a number that repeats, such as an epoch's, shows that this step is not logged."""
-        return 0 in self._strides and not self._due(self._now())
+        return self._since_repeat < _REMEMBERED_REPEATS and not self._due(self._now())
 
     def _now(self) -> int:
         return self._next if self._ask is None else step_number(self._ask())

@@ -131,7 +131,8 @@ def pick_modules(
                 chosen.update(_join(place.path, name) for name in children(place.module))
             else:
                 unique.setdefault(id(place.module), place)
-    return {place.path or ROOT_NAME: place for place in unique.values()}
+    root = f"({ROOT_NAME})" if ROOT_NAME in chosen else ROOT_NAME  # A child may have that name.
+    return {place.path or root: place for place in unique.values()}
 
 
 def pick_parameters(

@@ -25,7 +25,7 @@ from fastev.health.tags import ACTIVATIONS, WEIGHTS, Key
 from fastev.histogram.edges import DEFAULT, FINE_BUCKETS
 from fastev.hooks.collectors import Collector, Keyed, Report, by_zoom
 from fastev.hooks.error_boundary import ErrorBoundary
-from fastev.hooks.ranks import Ranks, carries
+from fastev.hooks.ranks import Ranks, carries, gathered, gathered_objects, sum_on_first
 from fastev.kernels import copy_kernel, cuda, device, rows, torch_kernel
 from fastev.kernels.dispatch import located
 from fastev.kernels.protocol import DeviceValues, Plan
@@ -118,31 +118,28 @@ class SharedCollector(Collector):
             return
         table = self._table(keys, where)
         mine = torch.cat([table[:, : rows.NUM], table[:, _WIDTH:]], 1)
-        gathered = [torch.empty_like(mine) for _ in range(group.size())]
-        dist.all_gather(gathered, mine, group)
-        everyone = torch.stack(gathered)
+        everyone = torch.stack(gathered(group, mine))
         low, high = everyone[:, :, :1].amin(0), everyone[:, :, 1:2].amax(0)
         _coarsen(table, low, high)
         if twins := self._ranks.twins:
             plain = np.array([key.kind == ACTIVATIONS and key not in self._meshes for key in keys])
-            same = torch.stack([gathered[twin] == mine for twin in twins]).all(2).any(0)
+            same = torch.stack([everyone[twin] == mine for twin in twins]).all(2).any(0)
             table.masked_fill_((same & cuda.upload(plain, where)).unsqueeze(1), 0)
-        dist.reduce(table, dist.get_global_rank(group, 0), group=group)
+        sum_on_first(group, table)
         if report and self._outlet:
             download = cuda.Download(torch.cat([low, high, table[:, 2:]], 1))
             self._outlet.write(
                 "watch", lambda: _reported(report, keys, download), stamp, 8 * table.numel()
             )
 
-    def _agree(self) -> tuple[list[Key], torch.device, dist.ProcessGroup]:
+    def _agree(self) -> tuple[list[Key], torch.device, Any]:
         """The keys of all ranks, and where to merge. Drops what another rank also holds."""
         group, host_group, _ = self._ranks
         rank = dist.get_rank()
         holders = {key: self._meshes.get(key, rank) for key in self.keys}
         devices = [part.row.device for part in self._parts.values()]
         where = next((one for one in devices if one.type != "cpu"), torch.device("cpu"))
-        claims: list[Any] = [None] * group.size()
-        dist.all_gather_object(claims, (holders, where.type), host_group)
+        claims = gathered_objects(host_group, (holders, where.type))
         for theirs, _ in claims:
             for key, holder in theirs.items():
                 if key.kind != ACTIVATIONS and holder < holders.get(key, holder):

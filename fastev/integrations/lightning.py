@@ -14,6 +14,7 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 
 from fastev.arguments import positive_int
 from fastev.diagnostics import warn
+from fastev.hooks.optimizers import tensors_of
 from fastev.hooks.selection import Selection
 from fastev.hooks.watch import Watcher, watch
 from fastev.integrations._lightning_internals import (
@@ -135,21 +136,24 @@ class Watch(pl.Callback):
             "distributed": distributed,
         }
         self._watcher: Watcher | None = None
+        self._by_hand = False
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._close()
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return  # It switches the loggers off.
+        optimizers = _optimizers(trainer)
+        self._by_hand = not optimizers
         self._watcher = watch(
             pl_module,
             _writer(trainer),
-            optimizer=_optimizers(trainer),
+            optimizer="auto" if _can_be_found(optimizers, pl_module) else optimizers,
             step=logged_step(trainer),
             **self._options,
         )
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
-        if self._watcher is not None and not _optimizers(trainer):
+        if self._watcher is not None and self._by_hand:
             self._watcher.step()
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -169,6 +173,13 @@ class Watch(pl.Callback):
 def _optimizers(trainer: pl.Trainer) -> list[Optimizer]:
     """Without the empty one that stands in when a module configures none."""
     return [optimizer for optimizer in trainer.optimizers if optimizer.param_groups]
+
+
+def _can_be_found(optimizers: list[Optimizer], module: pl.LightningModule) -> bool:
+    """Whether "auto" sees them, and so any that replace them. It misses those of master copies."""
+    own = set(map(id, module.parameters()))
+    held = (map(id, tensors_of(optimizer)) for optimizer in optimizers)
+    return bool(optimizers) and not any(map(own.isdisjoint, held))
 
 
 def _writer(trainer: pl.Trainer) -> SummaryWriter | None:

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from fastev.arrays import in_memory_order
+from fastev.arrays import has_memory, in_memory_order, is_packed
 from fastev.histogram.edges import DEFAULT
 from fastev.kernels import cuda, rows, triton_layout
 from fastev.kernels.cuda_driver import Function
@@ -23,7 +23,6 @@ from fastev.kernels.protocol import DeviceValues, Plan
 from fastev.kernels.triton_compiler import Compilation
 
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 _Launch: TypeAlias = Callable[[str, int, Sequence[torch.Tensor | int]], None]
 
@@ -45,7 +44,7 @@ def takes(values: DeviceValues, plan: Plan) -> bool:
         and data.dtype in _TYPES
         and not implicit_zeros
         and in_memory_order(data).is_contiguous()
-        and (_has_memory(data) or not data.numel())
+        and _has_memory(data)
     )
 
 
@@ -73,12 +72,7 @@ def count(values: Sequence[DeviceValues], plan: Plan) -> tuple[torch.Tensor, lis
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
-    """Subclasses, the wrappers of `torch.func` and freed storage have no address that is true."""
-    try:
-        offset = tensor.storage_offset() * tensor.itemsize
-        return type(tensor) in _ORDINARY and tensor.data_ptr() > offset
-    except RuntimeError:
-        return False
+    return not is_packed(tensor) and has_memory(tensor)
 
 
 @functools.cache

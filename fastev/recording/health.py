@@ -31,10 +31,17 @@ class Reporter:
             if key.kind not in self._hidden and (one.num or one.nans or one.infs)
         ]
         yield from summaries(self._recorder, tagged)
+        own = {tag for tag, _ in tagged if tag in self._recorder.histogram_tags}
         health = Summary()
         add = health.value.add
         for tag, number in statistics.scalars(found, self._hidden):
             add(tag=prefix + tag, simple_value=number)
+        if own := own or {v.tag for v in health.value if v.tag in self._recorder.series}:
+            self._recorder.warn_once(
+                f"{min(own)!r} is logged both by watch and by the program, so TensorBoard mixes "
+                "their points; give watch a prefix=, or use another tag",
+                "watch's tags",
+            )
         if health.value:
             yield health
         if not self._alarmed and (broken := nonfinite.broken_tags(prefix, found)):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fastev.arguments import Stamp
-from fastev.arrays import Array, HostValues, is_dtensor, plain_floats
+from fastev.arrays import Array, HostValues, is_partial, plain_floats
 from fastev.diagnostics import naming
 from fastev.histogram import Histogram
 from fastev.histogram.edges import DEFAULT, Bins
@@ -35,6 +35,13 @@ _ONE_CORE_EACH = range(SMALL, 1 << 22)
 
 Counted: TypeAlias = Sequence[tuple[Any, Histogram]]
 """Histograms, each with the key that its values were given under."""
+
+
+class Unreadable(Exception):
+    """One of the values of a call cannot be counted, so none has been."""
+
+    def __init__(self, tag: str, cause: Exception) -> None:
+        self.tag, self.cause = tag, cause
 
 
 class Request(NamedTuple):
@@ -68,13 +75,17 @@ def log_histograms(
     for given, values in tagged:
         with naming(given):
             checked.append((recorder.tag(given, "histogram"), values))
-        if is_dtensor(values) and not all(place.is_replicate() for place in values.placements):
+        if is_partial(values):
             recorder.warn_once(
                 "add_histogram logs only this rank's part of a DTensor; "
                 "fastev.watch merges the parts of all ranks"
             )
     then = functools.partial(summaries, recorder, max_bins=max_bins)
-    reduce(recorder, checked, Request(bins, then, stamp, zoom, not (zoom or max_bins)))
+    try:
+        reduce(recorder, checked, Request(bins, then, stamp, zoom, not (zoom or max_bins)))
+    except Unreadable as error:
+        with naming(error.tag):
+            raise error.cause from None
     if recorder.short_ways:
         recorder.histogram_tags.update([tag for tag, _ in checked])
 
@@ -105,9 +116,8 @@ def reduce(recorder: Recorder, keyed: Iterable[tuple[Any, Any]], request: Reques
     for key, values in keyed:
         try:
             source = values if isinstance(values, Histogram) else located(values, bins, forced)
-        except (TypeError, ValueError):
-            with naming(str(key)):
-                raise
+        except Exception as error:
+            raise Unreadable(str(key), error) from None
         if isinstance(source, DeviceValues):
             keys.append(key)
             away.append(source)

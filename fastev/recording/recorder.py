@@ -25,6 +25,7 @@ class Recorder:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
+        self.was_closed = False
         self.series: dict[str, Series] = {}
         """Scalar tags of the main run that have been checked."""
         self.histogram_tags: set[str] = set()

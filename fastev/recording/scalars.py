@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fastev._proto.wire_pb2 import Summary
 from fastev.arguments import Stamp
-from fastev.arrays import is_dtensor, is_tensor, plain_tensor, to_float
+from fastev.arrays import is_partial, is_tensor, plain_tensor, to_float
 from fastev.diagnostics import naming
 from fastev.kernels.dispatch import stays_on_device
 from fastev.pipeline.jobs import Job
@@ -32,7 +32,7 @@ def log_scalars(recorder: Recorder, scalars: Iterable[tuple[str, Any, Any]], sta
     checked, distant = [], []
     for run, tag, value in scalars:
         with naming(tag):
-            if type(value) is not float and _is_distant(value):
+            if type(value) is not float and _is_distant(recorder, value):
                 tag = recorder.tag(tag, "scalar", run)
                 distant.append(_Distant(run, tag, plain_tensor(value), scalar_summary))
             else:
@@ -46,7 +46,7 @@ def log_scalars(recorder: Recorder, scalars: Iterable[tuple[str, Any, Any]], sta
 def log_tensor_scalar(recorder: Recorder, tag: Any, value: Any, stamp: Stamp, double: bool) -> None:
     """Log a scalar in torch's `new_style`."""
     with naming(tag):
-        number = None if _is_distant(value) else to_float(value)
+        number = None if _is_distant(recorder, value) else to_float(value)
         tag = recorder.tag(tag, "scalar")
     if double:
         recorder.warn_once("TensorBoard shows double_precision scalars only with --load_fast=false")
@@ -57,11 +57,17 @@ def log_tensor_scalar(recorder: Recorder, tag: Any, value: Any, stamp: Stamp, do
         recorder.pipeline.submit(Job(tag, lambda: [encode(tag, number)], stamp, scalars=True))
 
 
-def _is_distant(value: Any) -> bool:
+def _is_distant(recorder: Recorder, value: Any) -> bool:
     """Whether this is one real number, which can be fetched from its device without waiting."""
-    if not (is_tensor(value) and stays_on_device(value, forced_kernel())):
+    if not is_tensor(value):
         return False
-    if is_dtensor(value) and not all(p.is_replicate() for p in value.placements):  # type: ignore[attr-defined]
+    if is_partial(value):
+        recorder.warn_once(
+            "a DTensor is logged as this rank's part, which is not yet the whole number; call its "
+            "full_tensor() on every rank first"
+        )
+        return False
+    if not stays_on_device(value, forced_kernel()):
         return False
     dense = not (value.is_nested or "sparse" in str(value.layout))
     return dense and value.numel() == 1 and not value.is_complex()

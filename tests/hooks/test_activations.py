@@ -1,6 +1,7 @@
 """Which outputs are logged, under which names, and from which passes."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import sys
@@ -309,8 +310,9 @@ def test_a_frozen_transformer_keeps_its_fused_path(writer, selection):
     def trained(every):
         model = transformer()
         optimizer = sgd(model[2])
+        options = {"optimizer": optimizer, "every": every, "activations": selection}
         with (
-            fastev.watch(model, writer, optimizer=optimizer, every=every, activations=selection),
+            fastev.watch(model, writer, **options) if every else contextlib.nullcontext(),
             torch.profiler.profile() as profile,
         ):
             model[:2].eval().requires_grad_(False)

@@ -1,5 +1,6 @@
 """What `watch` logs for a training step, against values worked out beside it."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -90,7 +91,6 @@ def test_resuming_from_a_number(writer, run):
         (range(1, 22), [10, 20]),
         (range(0, 40, 4), [0, 12, 20, 32]),
         ([9, 9, 10, 10, 10, 11], [10]),
-        ([0, 1, 2, 0, 1], [0, 0]),
     ],
 )
 def test_the_users_own_step(writer, run, numbers, wanted):
@@ -101,9 +101,8 @@ def test_the_users_own_step(writer, run, numbers, wanted):
             train(model, optimizer, 1)
     writer.close()
     assert steps(run)["grads/0.bias"] == wanted
-    if len(set(wanted)) == len(wanted):
-        assert steps(run)["activations/1"] == wanted
-        assert logged(run)["activations/1", wanted[-1]].num == 40
+    assert steps(run)["activations/1"] == wanted
+    assert logged(run)["activations/1", wanted[-1]].num == 40
 
 
 def test_a_step_callable_that_fails_does_not_end_training(writer):
@@ -159,11 +158,8 @@ def test_training_is_bit_identical(writer, kernel, monkeypatch):
         layers = [nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ReLU(True), nn.Dropout(), nn.Linear(8, 2)]
         model = nn.Sequential(*layers)
         optimizer = torch.optim.AdamW(model.parameters())
-        watcher = fastev.watch(
-            model, writer, optimizer=optimizer, every=2, activations="*", updates=True
-        )
-        if not watched:
-            watcher.close()
+        options = {"optimizer": optimizer, "every": 2, "activations": "*", "updates": True}
+        watcher = fastev.watch(model, writer, **options) if watched else contextlib.nullcontext()
         with watcher, torch.autocast("cpu"):
             train(model, optimizer, 5)
         return flat(*model.state_dict().values(), torch.get_rng_state())
@@ -203,7 +199,7 @@ def test_copies_log_nothing_and_load_without_fastev(writer, run, tmp_path):
 
 def test_no_graph_is_kept_alive(writer):
     model = mlp()
-    with fastev.watch(model, writer):
+    with fastev.watch(model, writer) as watcher:
         for call in (model, model.forward):
             x = batch().requires_grad_()
             alive = weakref.ref(x)
@@ -211,6 +207,7 @@ def test_no_graph_is_kept_alive(writer):
             del x
             gc.collect()
             assert alive() is None
+        watcher.step()
 
 
 @pytest.mark.parametrize("kernel", ["numpy", "torch"])

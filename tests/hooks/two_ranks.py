@@ -180,7 +180,7 @@ def collectives_by_depth(rank, writer):
     found = []
     for depth in (1, 12):
         model = nn.Sequential(*(m for _ in range(depth) for m in (nn.Linear(6, 6), nn.ReLU())))
-        with fastev.watch(model, writer, distributed=True, every=2) as watcher:
+        with fastev.watch(model, writer, distributed=True, every=2, prefix=f"{depth}") as watcher:
             for _ in range(2):
                 with collectives() as used:
                     model(batch()).sum().backward()

@@ -174,6 +174,21 @@ def test_with_two_optimizers_the_steps_are_still_those_of_the_curves(tmp_path):
         assert steps(logger.log_dir, tag) == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("every", [1, 3])
+def test_watch_follows_optimizers_that_are_set_up_again(tmp_path, every):
+    class Again(pl.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                trainer.strategy.setup_optimizers(trainer)
+
+    logger = TensorBoardLogger(tmp_path)
+    trainer = fit(Module(), logger, Watch(every=every), Again(), max_epochs=3)
+    watched = histograms(logger.log_dir)
+    assert {tag.partition("/")[0] for tag in watched} == {"weights", "grads", "activations"}
+    for tag in watched:
+        assert steps(logger.log_dir, tag) == list(range(0, trainer.global_step, every))
+
+
 def test_an_exception_removes_the_hooks(tmp_path):
     class Failing(Module):
         def training_step(self, batch):

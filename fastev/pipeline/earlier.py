@@ -1,0 +1,36 @@
+"""A look at what a run's files already hold."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from fastev.format.reading import events_in
+from fastev.pipeline.destination import Destination
+
+_MOST_FILES, _MOST_BYTES = 16, 1 << 23
+
+
+def logged_before(destination: Destination, tags: Collection[str], wall_time: float) -> bool:
+    """Whether one of the tags is near the start of one of the newest files, from before then."""
+    wanted = set(tags)
+    return any(
+        event.wall_time < wall_time and any(value.tag in wanted for value in event.summary.value)
+        for data in _beginnings(destination)
+        for event in events_in(data)
+    )
+
+
+def _beginnings(destination: Destination) -> Iterator[bytes]:
+    opener: Any = open
+    if destination.remote:
+        import fsspec
+
+        filesystem, root = fsspec.core.url_to_fs(destination.root)
+        paths, opener = filesystem.ls(root, detail=False), filesystem.open
+    else:
+        paths = [entry.path for entry in os.scandir(destination.root) if entry.is_file()]
+    for path in sorted(p for p in paths if "tfevents" in os.path.basename(p))[-_MOST_FILES:]:
+        with opener(path, "rb") as file:
+            yield file.read(_MOST_BYTES)
