@@ -11,10 +11,10 @@ import threading
 import time
 import weakref
 from collections.abc import Collection
-from typing import TypeAlias
 
 from torch.optim import Optimizer
 
+from fastev.diagnostics import WarnOnce
 from fastev.health.tags import GRAD_NORM, GRADS, LOSS_SCALE, Key
 from fastev.hooks import ranks
 from fastev.hooks.error_boundary import ErrorBoundary
@@ -28,10 +28,6 @@ BACKWARDS = "backwards"
 
 _SEARCH_SECONDS = 2.0
 _NORM = Key(*GRAD_NORM.split("/"))
-_SHARED = (
-    "{} is logged by {}, so TensorBoard mixes their curves and erases points; give each a prefix= "
-    "or a run of its own"
-)
 _RESUMED = (
     "the optimizer has stepped before and this run already holds its tags, but watch counts from 0 "
     "again, so TensorBoard erases the old curves; pass step= with the number to resume from"
@@ -46,8 +42,21 @@ class _Author:
         self.is_open = True
 
 
-_Ledger: TypeAlias = dict[str, dict[tuple[str, str], tuple[_Author, int]]]
-"""By prefix, kind and name: who has last logged it, and at what step."""
+class _Ledger:
+    """What the watchers of a run share."""
+
+    def __init__(self) -> None:
+        # By prefix, kind and name: who has last logged it, and at what step.
+        self.latest: dict[str, dict[tuple[str, str], tuple[_Author, int]]] = {}
+        self.warn_once = WarnOnce()
+
+    def tell_of_sharing(self, prefix: str, tag: str, authors: str) -> None:
+        self.warn_once(
+            f"{tag} is logged by {authors}, so TensorBoard mixes their curves and erases points; "
+            "give each a prefix= or a run of its own",
+            prefix + authors,
+        )
+
 
 _ledgers: weakref.WeakKeyDictionary[SummaryWriter, _Ledger] = weakref.WeakKeyDictionary()
 
@@ -65,7 +74,7 @@ class History:
         self._written: dict[str, set[tuple[str, str]]] = {}
         self._search: threading.Thread | None = None
         beside = (_ledgers[one] for one in list(_ledgers) if self._shares_run(Outlet(one)))
-        self._ledger = _ledgers.setdefault(writer, next(beside, {}))
+        self._ledger = _ledgers.setdefault(writer, next(beside, _Ledger()))
         root = self._outlet.root
         place = root if "://" in root else f"{socket.gethostname()}:{root}"
         with contextlib.suppress(RuntimeError):  # Some stores cannot compare and set.
@@ -86,7 +95,8 @@ class History:
         prefix = folder + self._prefix
         names = [key[:2] for key in keys if key.kind != LOSS_SCALE]
         names += [_NORM[:2]] * any(kind == GRADS for kind, _ in names)
-        latest, own = self._ledger.setdefault(prefix, {}), self._written.setdefault(prefix, set())
+        latest = self._ledger.latest.setdefault(prefix, {})
+        own = self._written.setdefault(prefix, set())
         for name in names:
             author, last = latest.get(name, (self._author, step - 1))
             if step <= last or (author is not self._author and name in own):
@@ -116,9 +126,9 @@ class History:
                 BACKWARDS,
             )
         elif author.model() is not self._author.model():
-            self._warn_once(_SHARED.format(tag, "the watchers of two models"), "shared")
+            self._ledger.tell_of_sharing(self._prefix, tag, "the watchers of two models")
         elif author.is_open:
-            self._warn_once(_SHARED.format(tag, "two watchers"), "shared")
+            self._ledger.tell_of_sharing(self._prefix, tag, "two watchers")
         elif self._resumes:  # Otherwise the user has chosen to begin again.
             self._warn_once(_RESUMED, BACKWARDS)
 

@@ -45,6 +45,10 @@ def hook_count(model, *optimizers):
     return sum(map(len, tables))
 
 
+def said(recwarn):
+    return [str(one.message) for one in recwarn if one.filename == "fastev"]
+
+
 def steps(run):
     """{tag: [step, ...]} of the histograms."""
     return {tag: [step for step, _ in points] for tag, points in histograms(run).items()}

@@ -23,6 +23,7 @@ from tests.hooks.models import (
     hook_count,
     logged,
     mlp,
+    said,
     save_everything,
     sgd,
 )
@@ -40,10 +41,6 @@ WRAPPERS = re.compile(r"_orig_mod\.|\._checkpoint_wrapped_module")
 def lacking(request):
     with fastev_without(request.param, FILE) as package:
         yield package
-
-
-def said(recwarn):
-    return [str(one.message) for one in recwarn if one.filename == "fastev"]
 
 
 def assert_right_or_explained(run, wanted, warnings):

@@ -132,7 +132,6 @@ def test_stepping_by_hand(writer, run):
 def test_hooks_exist_only_on_logged_steps_and_close_removes_them(writer, run):
     model = mlp()
     optimizer = sgd(model)
-    scaler_step = torch.amp.GradScaler.step
     watcher = fastev.watch(model, writer, optimizer=optimizer, every=3)
     counts = []
     for _ in range(6):
@@ -142,7 +141,7 @@ def test_hooks_exist_only_on_logged_steps_and_close_removes_them(writer, run):
     watcher.close()
     watcher.close()
     assert hook_count(model, optimizer) == 0
-    assert torch.amp.GradScaler.step is scaler_step
+    assert not hasattr(torch.amp.GradScaler.step, "__wrapped__")
     assert pickle.dumps(model[1]) == pickle.dumps(nn.ReLU())
     train(model, optimizer, 1)
     writer.close()
