@@ -21,6 +21,10 @@ def warn(message: str) -> None:
             print(text, file=sys.stderr)
 
 
+class AlreadyTold(Exception):
+    """Ends a background job for a cause that has had its warning."""
+
+
 class WarnOnce:
     """Gives each warning once. After `most` of them it says that it gives no more."""
 

@@ -9,7 +9,7 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from fastev.settings import thread_limit
@@ -124,6 +124,29 @@ def _help(offer: _Offer | None) -> None:
             offer = None
     with contextlib.suppress(ValueError):
         _idle.remove(helper)
+
+
+@contextlib.contextmanager
+def before_waiting(chore: Callable[[], None]) -> Iterator[None]:
+    """A block of background work. `chore` is what must not be held up if a part of it waits."""
+    outer = getattr(_local, "chore", None)
+    try:
+        _local.chore = chore
+        yield
+    finally:
+        _local.chore = outer
+
+
+def prepare_to_wait() -> bool:
+    """Do this thread's chore. Say whether it has one, and so keeps other work waiting too."""
+    if chore := getattr(_local, "chore", None):
+        chore()
+    return chore is not None
+
+
+def main_thread_has_ended() -> bool:
+    """Also during the hooks that run as it ends, which the public sign does not cover."""
+    return getattr(threading, "_SHUTTING_DOWN", False) or not threading.main_thread().is_alive()
 
 
 def on_own_thread() -> bool:

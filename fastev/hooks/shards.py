@@ -28,6 +28,7 @@ from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.ranks import Ranks, carries, gathered, gathered_objects, sum_on_first
 from fastev.kernels import copy_kernel, cuda, device, rows, torch_kernel
 from fastev.kernels.dispatch import located
+from fastev.kernels.downloads import Download
 from fastev.kernels.protocol import DeviceValues, Plan
 from fastev.outlet import Outlet, Output
 from fastev.settings import forced_kernel
@@ -127,7 +128,7 @@ class SharedCollector(Collector):
             table.masked_fill_((same & cuda.upload(plain, where)).unsqueeze(1), 0)
         sum_on_first(group, table)
         if report and self._outlet:
-            download = cuda.Download(torch.cat([low, high, table[:, 2:]], 1))
+            download = Download(torch.cat([low, high, table[:, 2:]], 1))
             self._outlet.write(
                 "watch", lambda: _reported(report, keys, download), stamp, 8 * table.numel()
             )
@@ -202,7 +203,7 @@ def _coarsen(table: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> None
     fine.copy_(fine.new_zeros(fine.shape).scatter_add_(1, buckets.long(), fine))
 
 
-def _reported(report: Report, keys: list[Key], download: cuda.Download) -> Iterable[Output]:
+def _reported(report: Report, keys: list[Key], download: Download) -> Iterable[Output]:
     table = download.wait()
     found: dict[Key, Any] = dict.fromkeys(keys)
     for zoom in (True, False):

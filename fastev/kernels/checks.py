@@ -16,6 +16,7 @@ from fastev.diagnostics import warn
 from fastev.histogram.edges import DEFAULT
 from fastev.histogram.value import Histogram
 from fastev.kernels import copy_kernel, cuda, rows, torch_kernel, triton_kernel
+from fastev.kernels.downloads import Download
 from fastev.kernels.protocol import SQUARES, DeviceValues, Kernel, Plan
 from fastev.torch_internals import without_modes
 
@@ -100,7 +101,7 @@ def _disagreement(kernel: Kernel, device: torch.device) -> str:
             continue
         found, order = kernel.count([DeviceValues(one.data.to(device)) for one in taken], plan)
         taken = [taken[index] for index in order]
-        got, wanted = cuda.Download(found).wait(), copy_kernel.count(taken, plan)[0].numpy()
+        got, wanted = Download(found).wait(), copy_kernel.count(taken, plan)[0].numpy()
         if plan.bins is None:
             if not np.allclose(got, wanted, rtol=1e-6, atol=0, equal_nan=True):
                 return "its sum of squares differs from numpy's"

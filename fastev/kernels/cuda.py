@@ -4,24 +4,23 @@ While one thread captures a graph, a CUDA call from any other can invalidate the
 includes querying an event, and freeing pinned memory, for which torch records one. So the
 background makes no such call. A second copy, behind the result in the same stream, raises a flag in
 pinned memory, which the background watches; and used buffers are freed by the next caller. A forked
-child, in which freeing one would abort the process, never has such a caller.
+child, in which freeing one would abort the process, never frees those that it inherits.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
-import time
+import os
 import weakref
 
 import torch
 
 from fastev.arrays import Array
 
-_ASK_AFTER_SECONDS = 5.0
-_LONGEST_NAP = 0.005
-
-_spent: list[object] = []
+_held: dict[object, tuple[Array, torch.cuda.Event]] = {}
+_spent: list[object] = []  # Keys of `_held` whose results are no longer wanted.
 
 
 def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -54,26 +53,29 @@ def upload(array: Array, device: torch.device) -> torch.Tensor:
     return host.pin_memory().to(device, non_blocking=True)
 
 
-class Download:
-    """A float64 tensor on its way to the host."""
+class PinnedCopy:
+    """A float64 tensor's copy to the host, behind the work that is queued in the current stream."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._shape, self._sent = tuple(tensor.shape), time.monotonic()
-        self._tensor = None if tensor.is_cuda else tensor
-        if tensor.is_cuda:
-            self._transit = _send(tensor)
-            weakref.finalize(self, _spent.append, self._transit).atexit = False
+        with contextlib.suppress(IndexError):
+            while True:
+                del _held[_spent.pop()]
+        key = object()
+        self._landing, self._event = _held[key] = _send(tensor)
+        weakref.finalize(self, _spent.append, key).atexit = False
 
-    def wait(self) -> Array:
-        """The values. They may be the pinned memory itself, so keep only copies."""
-        if self._tensor is not None:
-            self._tensor = self._tensor.cpu()
-            return self._tensor.numpy()
-        return _receive(*self._transit, self._sent).reshape(self._shape)
+    def landed(self) -> Array | None:
+        return self._landing[:-1] if self._landing[-1] else None
+
+    def check(self) -> None:
+        """A device that has failed never raises the flag, but its event raises the error.
+
+        No capture has begun while the flag is down: `torch.cuda.graph` first waits for all work.
+        """
+        self._event.query()
 
 
 def _send(tensor: torch.Tensor) -> tuple[Array, torch.cuda.Event]:
-    _spent.clear()
     pinned = torch.empty(tensor.numel() + 1, dtype=torch.float64, device="cpu", pin_memory=True)
     landing = pinned.numpy()
     landing[-1] = 0
@@ -82,18 +84,13 @@ def _send(tensor: torch.Tensor) -> tuple[Array, torch.cuda.Event]:
     return landing, torch.cuda.current_stream(tensor.device).record_event()
 
 
-def _receive(landing: Array, event: torch.cuda.Event, sent: float) -> Array:
-    asked = sent
-    while not landing[-1]:
-        now = time.monotonic()
-        # A device that has failed never raises the flag, but its event raises the error. No capture
-        # has begun by now, since `torch.cuda.graph` first waits for all pending work.
-        if now - asked > _ASK_AFTER_SECONDS:
-            if event.query():
-                break
-            asked = now
-        time.sleep(min((now - sent) / 8 + 2e-5, _LONGEST_NAP))
-    return landing[:-1]
+def _disown() -> None:
+    """A reference that nothing drops, not even the end of the interpreter."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_held.values())))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from fastev.arrays import HostValues
 from fastev.diagnostics import WarnOnce
 from fastev.histogram.value import Histogram
 from fastev.kernels import checks, copy_kernel, cuda, rows
+from fastev.kernels.downloads import Download
 from fastev.kernels.protocol import DeviceValues, Kernel, Plan
 from fastev.settings import forced_kernel
 from fastev.torch_internals import without_autocast
@@ -51,7 +52,7 @@ def histograms_later(
 ) -> Callable[[], list[Histogram]]:
     """Start fetching a block's rows. What this returns waits for them."""
     assert not isinstance(block.rows, str)
-    download = cuda.Download(block.rows)
+    download = Download(block.rows)
     sizes = [(data.numel(), zeros) for data, zeros in map(values.__getitem__, block.indices)]
     return lambda: rows.decode(download.wait(), sizes, plan)
 
@@ -62,7 +63,7 @@ def start_reading(tensors: Sequence[torch.Tensor]) -> list[Callable[[], float] |
         return [CAPTURING] * len(tensors)
     try:
         with without_autocast():
-            download = cuda.Download(torch.cat([tensor.reshape(1) for tensor in tensors]).double())
+            download = Download(torch.cat([tensor.reshape(1) for tensor in tensors]).double())
     except torch.OutOfMemoryError:
         return [OUT_OF_MEMORY] * len(tensors)
     return [functools.partial(_number, download, at) for at in range(len(tensors))]
@@ -112,5 +113,5 @@ def _count(
         )
 
 
-def _number(download: cuda.Download, at: int) -> float:
+def _number(download: Download, at: int) -> float:
     return float(download.wait()[at])

@@ -87,13 +87,14 @@ def sums_of_squares(tensors: Sequence[object]) -> Callable[[], Array]:
             away.append(source)
     if not away:
         return lambda: sums
-    from fastev.kernels import cuda, device
+    from fastev.kernels import device
+    from fastev.kernels.downloads import Download
 
     downloads = []
     for indices, found in device.count(away, SQUARES):
         if isinstance(found, str):
             raise RuntimeError(f"a tensor's norm is skipped: {found}")
-        downloads.append(([places[index] for index in indices], cuda.Download(found)))
+        downloads.append(([places[index] for index in indices], Download(found)))
 
     def wait() -> Array:
         for own, download in downloads:

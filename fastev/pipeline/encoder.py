@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from fastev.diagnostics import warn
+from fastev.diagnostics import AlreadyTold, warn
 from fastev.format.records import message_record, stamp_fields
 from fastev.format.scalars import Scalar, records_by_run
 from fastev.pipeline import lifecycle
@@ -21,6 +21,7 @@ from fastev.pipeline.store import Asset
 from fastev.pipeline.storer import Storer
 from fastev.pipeline.totals import RunningTotal
 from fastev.pipeline.worker import IDLE_SECONDS, Worker
+from fastev.threads import before_waiting
 
 TICK = 0.2
 """How often the encoder looks at the queue by itself, in seconds."""
@@ -94,7 +95,8 @@ class Encoder:
         while True:
             # Without a bound, a thread that logs without pause would keep us from the chores below.
             if count := len(self.queue):
-                self._encode(count)
+                with before_waiting(self._hand_over):
+                    self._encode(count)
                 stay_until = time.monotonic() + IDLE_SECONDS
             else:
                 self._keep_within_limit()  # A write may have begun to hang meanwhile.
@@ -177,6 +179,8 @@ class Encoder:
                     assets.append(output)
                 else:
                     records.append(message_record(output, stamp))
+        except AlreadyTold:
+            assets.clear()
         except Exception as error:
             assets.clear()  # One may name another that is missing.
             when = f" at step {job.stamp[0]}" if job.stamp else ""

@@ -209,7 +209,7 @@ def test_no_other_file_uses_a_private_name_that_is_not_ours():
     trees = {f: ast.parse(f.read_text()) for f in files if not f.name.endswith("_internals.py")}
     ours = {name for tree in trees.values() for name in defined_names(tree)}
     ours |= {file.stem for file in files} | {"_proto", "_output_shapes"}
-    ours |= {"_register_atexit", "_run_module_as_main"}  # Python's own.
+    ours |= {"_register_atexit", "_run_module_as_main", "_SHUTTING_DOWN"}  # Python's own.
     ours |= {"_asdict", "_fields", "_make", "_replace"}  # Those of a named tuple are public.
     foreign = {
         (file.name, name)

@@ -1,9 +1,6 @@
 """The device path without a device: on CPU tensors, and on fake CUDA tensors that hold no data."""
 
 import functools
-import threading
-import time
-import types
 
 import numpy as np
 import pytest
@@ -250,16 +247,3 @@ def test_logging_inside_a_graph_capture_is_skipped(tmp_path, monkeypatch):
         writer.add_scalar("s", normal(1))
     assert len(said) == 2
     assert not values(tmp_path)
-
-
-def test_the_background_waits_on_the_flag_without_calling_cuda():
-    landing = np.zeros(3)
-    arrival = threading.Timer(0.05, np.copyto, (landing, [4, 5, 1]))
-    arrival.start()
-    assert cuda._receive(landing, None, time.monotonic()).tolist() == [4, 5]
-
-
-def test_a_failed_device_does_not_hang_the_background(monkeypatch):
-    monkeypatch.setattr(cuda, "_ASK_AFTER_SECONDS", 0.01)
-    with pytest.raises(NotImplementedError):
-        cuda._receive(np.zeros(3), types.SimpleNamespace(query=unsupported), time.monotonic())

@@ -8,7 +8,7 @@ from torch import nn
 import fastev
 from fastev import Histogram, SummaryWriter
 from fastev.histogram.edges import DEFAULT
-from fastev.kernels import checks, cuda, torch_kernel, triton_kernel, triton_layout
+from fastev.kernels import checks, downloads, torch_kernel, triton_kernel, triton_layout
 from fastev.kernels.protocol import DeviceValues, Plan
 from fastev.kernels.triton_compiler import Compilation
 from tests.hooks.models import assert_holds, logged
@@ -109,7 +109,7 @@ def test_a_call_takes_a_few_operations_and_no_copy(fused, count, deterministic, 
     try:
         with Operations() as seen:
             found, _ = triton_kernel.count([*map(DeviceValues, tensors)], Plan(DEFAULT, zoom=True))
-            cuda.Download(found)
+            downloads.Download(found)
     finally:
         torch.use_deterministic_algorithms(False)
     assert launches == ["count", "finish", "zoom"]
