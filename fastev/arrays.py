@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import numbers
+import re
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard
@@ -139,6 +140,8 @@ def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
     tensor = plain_tensor(tensor)
     if tensor.is_complex():
         raise TypeError(f"expected real numbers, got {describe(tensor)}; try .abs() or .real")
+    if not _is_one_number(tensor.dtype):
+        raise TypeError(f"torch cannot convert {tensor.dtype} to numbers; unpack it first")
     if tensor.is_nested:
         return torch.cat([part.reshape(-1) for part in tensor.unbind()]), 0
     if tensor.layout is torch.strided:
@@ -153,6 +156,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return (
         not is_packed(tensor)
         and tensor.dtype.is_floating_point
+        and _is_one_number(tensor.dtype)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta or tensor.is_neg())
         and has_memory(tensor)
@@ -286,6 +290,12 @@ def _is_extension(dtype: np.dtype[Any]) -> bool:
     return dtype.type.__module__ == "ml_dtypes" and "complex" not in dtype.name
 
 
+@functools.cache
+def _is_one_number(dtype: torch.dtype) -> bool:
+    """Unlike raw bits, and types of which several values share a byte."""
+    return bool(re.fullmatch(r"torch\.(bool|(u?int|b?float)(8|16|32|64)(_.*)?)", str(dtype)))
+
+
 def _needs_table(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize <= 2
 
@@ -314,7 +324,4 @@ def _numpy_table(dtype: np.dtype[Any]) -> Array:
 def _torch_table(dtype: torch.dtype) -> Array:
     import torch
 
-    try:
-        return torch.from_numpy(_patterns(dtype.itemsize)).view(dtype).float().numpy()
-    except RuntimeError:
-        raise TypeError(f"torch cannot convert {dtype} to numbers; unpack it first") from None
+    return torch.from_numpy(_patterns(dtype.itemsize)).view(dtype).float().numpy()

@@ -32,8 +32,9 @@ class WarnOnce:
         self._said: set[str] = set()
         self._most = most
 
-    def has_said(self, topic: str) -> bool:
-        return topic in self._said
+    def has_said(self, topic: str = "") -> bool:
+        """With no topic, whether it has said anything."""
+        return topic in self._said if topic else bool(self._said)
 
     def __call__(self, message: str, topic: str = "") -> None:
         """Warnings with one `topic` count as the same, whatever their text."""

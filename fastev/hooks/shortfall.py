@@ -150,6 +150,16 @@ class Shortfall:
             for kind, part in self._unmet():
                 name = part.__name__ if isinstance(part, type) else repr(part)
                 self._warn_once(f"watch logged nothing for {kind}={name}: {_CURES[kind]}", kind)
+            if packed := self._packed_layer():
+                self._warn_once(
+                    f"watch logged no weights of layers such as {packed!r}, since torch.ao keeps "
+                    "them outside the parameters; pass its weight() to add_histogram"
+                )
+            elif not (self._logged or self._warn_once.has_said()):
+                self._warn_once(
+                    "watch logged nothing, since it found no parameters, gradients or activations; "
+                    "check the model, and weights=, grads= and activations="
+                )
         elif wishes.weights or wishes.grads or wishes.updates or wishes.activations != ():
             self._warn_once(self._why_nothing(), _STEPS)
 
@@ -207,6 +217,14 @@ class Shortfall:
     def _trainable(self, parts: tuple[Selector, ...]) -> dict[int, nn.Parameter]:
         picked = pick_parameters(places(self._wishes.model), parts).values()
         return {id(one): one for one in picked if one.requires_grad and not is_lazy(one)}
+
+    def _packed_layer(self) -> str | None:
+        """A quantised layer whose weight is a method, if all weights were asked for."""
+        if True in self._wishes.weights:
+            for place in places(self._wishes.model):
+                if callable(getattr(type(place.module), "weight", None)):
+                    return place.path or type(place.module).__name__
+        return None
 
     def _unmet(self) -> Iterator[tuple[str, Selector]]:
         """The parts of selections of which nothing was logged. Defaults ask for what there is."""

@@ -22,6 +22,7 @@ from tests.hooks.models import (
     logged,
     mlp,
     names,
+    said,
     save_everything,
     sgd,
     train,
@@ -254,7 +255,8 @@ def test_tuples_dicts_and_dataclasses(one_step):
 )
 def test_selections(one_step, run, selection, modules, parameters):
     model = Net()
-    found = one_step(model, lambda: model(batch()), activations=selection, weights=selection)
+    with pytest.warns(match="logged nothing") if selection is False else contextlib.nullcontext():
+        found = one_step(model, lambda: model(batch()), activations=selection, weights=selection)
     assert [name for name in sizes(found) if "#" not in name] == modules
     assert len(names(run, "weights")) == parameters
 
@@ -322,6 +324,43 @@ def test_a_frozen_transformer_keeps_its_fused_path(writer, selection):
 
     assert trained(None)[0] == 4
     np.testing.assert_array_equal(trained(1), trained(None))
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("selection", [None, "*"])
+def test_a_layer_that_forward_puts_in_eval_mode(writer, selection, norm_first):
+    class Tuned(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.frozen = nn.TransformerEncoderLayer(
+                6, 2, 8, batch_first=True, norm_first=norm_first
+            )
+            self.frozen.requires_grad_(False)
+            self.head = nn.Sequential(nn.Linear(6, 4), nn.Tanh())
+
+        def forward(self, x):
+            padding = torch.arange(5)[None] > 2
+            return self.head(self.frozen.eval()(x[None], src_key_padding_mask=padding))
+
+    def trained(watched):
+        model = Tuned()
+        options = {"optimizer": (optimizer := sgd(model)), "every": 1, "activations": selection}
+        with fastev.watch(model, writer, **options) if watched else contextlib.nullcontext():
+            train(model, optimizer, 3, lambda x: model.train()(x))
+        return flat(*model.parameters())
+
+    np.testing.assert_array_equal(trained(True), trained(False))
+
+
+@pytest.mark.parametrize("transform", ["functionalize", "vmap", "grad"])
+def test_a_transform_of_torch_func_gives_true_values_or_a_warning(one_step, recwarn, transform):
+    model = nn.Sequential(nn.Tanh())
+    call = getattr(torch.func, transform)(lambda x: model(x).sum())
+    found = one_step(model, lambda: call(batch()))
+    if found:
+        assert_holds(found["activations/0"], batch().tanh())
+    assert bool(said(recwarn)) != bool(found)
 
 
 def test_hugging_face_activations_and_outputs(one_step):

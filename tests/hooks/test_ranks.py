@@ -54,6 +54,7 @@ def assert_whole(got):
         "fsdp_with_the_torch_kernel",
         "hybrid_sharding",
         "a_group_without_a_cpu_backend",
+        "members_of_unequal_numbers_of_groups",
     ],
 )
 def test_rank_0_writes_whole_tensors_and_all_activations(outcome, name):
@@ -135,6 +136,19 @@ def test_a_missing_rank_raises_and_a_later_call_works(outcome):
     assert "every rank must call fastev.watch" in got.result
     assert "[1]" in got.result
     assert got.found["activations/1"].num == 80
+
+
+def test_a_scalar_with_a_pending_reduction(outcome):
+    got = outcome("the_norm_of_shards", warns=True)
+    [warning] = got.warnings
+    assert "full_tensor()" in warning
+    assert scalars(got.run)["whole"] == [(0, 5)]
+
+
+def test_two_ranks_that_watch_into_one_run(outcome):
+    heard = (outcome("both_ranks_in_one_run", rank, warns=True).warnings for rank in (0, 1))
+    [warning] = [text for warnings in heard for text in warnings]
+    assert "distributed=True" in warning
 
 
 def test_fsdp1_is_refused_by_name(outcome):

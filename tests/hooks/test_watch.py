@@ -76,6 +76,22 @@ def test_saturation(writer, run):
     assert found["health/saturated/sigmoid"] == pytest.approx(outside.mean(), abs=0.002)
 
 
+@pytest.mark.filterwarnings("ignore:fastev")
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_an_explosion_does_not_look_like_a_dead_layer(writer, run, bad):
+    model = nn.ModuleDict({"relu": nn.ReLU(), "tanh": nn.Tanh(), "lost": nn.ReLU()})
+    with fastev.watch(model, writer, every=None) as watcher, watcher.record(0):
+        model.relu(torch.tensor([bad] * 28 + [0] * 4))
+        model.tanh(torch.tensor([torch.nan] * 2 + [9, 0]))
+        model.lost(torch.tensor([bad]))
+    writer.close()
+    found = {tag: points[0][1] for tag, points in scalars(run).items()}
+    assert (found["health/zeros/relu"], found["health/zeros/lost"]) == (4 / 32, 0)
+    assert found["health/saturated/tanh"] == 1 / 4
+    for name in ("relu", "lost"):
+        np.testing.assert_equal(found[f"health/rms/activations/{name}"], bad)
+
+
 def test_resuming_from_a_number(writer, run):
     model = mlp()
     optimizer = sgd(model)

@@ -133,6 +133,30 @@ def a_group_without_a_cpu_backend(rank, writer):
         return one_step(sharded(), writer, batch(rank), distributed=dist.new_group([0, 1]))
 
 
+@scenario
+def members_of_unequal_numbers_of_groups(rank, writer):
+    dist.new_group([0])
+    with mock.patch.object(ranks, "carries", return_value=False):
+        model = nn.parallel.DistributedDataParallel(uneven())
+        return one_step(model, writer, batch(rank), distributed=dist.new_group([0, 1]))
+
+
+@scenario
+def the_norm_of_shards(rank, writer):
+    norm = distribute_tensor(
+        torch.tensor([3.0, 4.0]), init_device_mesh("cpu", (2,)), [Shard(0)]
+    ).norm()
+    for step in range(2):
+        writer.add_scalar("part", norm, step)
+    writer.add_scalar("whole", norm.full_tensor(), 0)
+
+
+@scenario
+def both_ranks_in_one_run(rank, writer):
+    with fastev.SummaryWriter(Path(writer.log_dir).parent / "both") as shared:
+        one_step(mlp(), shared, batch(rank))
+
+
 @scenario_since(2, 6)
 def fsdp_kept_local(rank, writer):
     model = sharded()
