@@ -21,6 +21,7 @@ import numpy as np
 from fastev.arrays import Array
 from fastev.histogram.edges import DEFAULT
 
+MANTISSA_BITS = 4
 ZERO, INF, NAN = len(DEFAULT), len(DEFAULT) + 1, len(DEFAULT) + 2
 ZERO_BUCKET = len(DEFAULT) // 2
 SLOTS = 2 * (ZERO_BUCKET + 3)
@@ -37,7 +38,7 @@ class SlotTable(NamedTuple):
 def slot_table(dtype: np.dtype[Any]) -> SlotTable:
     """The table for float32 or float64."""
     bits = np.dtype(f"u{dtype.itemsize}")
-    shift, one = bits.type(np.finfo(dtype).nmant - 4), bits.type(1)
+    shift, one = bits.type(np.finfo(dtype).nmant - MANTISSA_BITS), bits.type(1)
     sign = one << bits.type(8 * dtype.itemsize - 1)
     thresholds = DEFAULT.thresholds(dtype).view(bits)
     infinity = thresholds[-1]

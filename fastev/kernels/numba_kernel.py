@@ -17,16 +17,17 @@ import numpy as np
 
 from fastev.arrays import Array, HostValues
 from fastev.histogram.edges import DEFAULT, Edges
-from fastev.histogram.table import slot_table
+from fastev.histogram.table import MANTISSA_BITS, SLOTS, slot_table
 from fastev.histogram.tallies import Tallies
 from fastev.histogram.value import Histogram
 from fastev.kernels import numpy_kernel
 from fastev.kernels.chunks import spread
 
-_BLOCK = 2048
+_BLOCK = 4096
+_LANES, _STRIDE = 8, SLOTS + 12  # Whole cache lines.
 _CHUNK = 1 << 20
 _CHUNKS_PER_ROW = 64  # Far fewer than would overflow its 32-bit counts.
-_PER_THREAD = 1 << 18
+_PER_THREAD = 1 << 17
 
 
 def _compiled(*signatures: Any, **options: Any) -> Callable[[Any], Any]:
@@ -97,53 +98,51 @@ def _count_indices(indices: Array, rows: Array) -> None:
         rows[0, index] += 1
 
 
-@_compiled(*[numba.void(_input(u), _input(u), u, _ROWS) for _, u in _WIDTHS])
-def _count_slots(bits: Array, addend: Array, shift: Any, rows: Array) -> None:
-    """As `_count_indices`. The look-ups are made while the counts wait, so they cost little."""
-    kind = addend.dtype.type
-    for group in range(bits.size >> 2):
-        at = np.uint32(group) * np.uint64(4)
-        a, b = bits[at], bits[at + np.uint64(1)]
-        c, d = bits[at + np.uint64(2)], bits[at + np.uint64(3)]
-        a, b = kind(a + addend[a >> shift]), kind(b + addend[b >> shift])
-        c, d = kind(c + addend[c >> shift]), kind(d + addend[d >> shift])
-        rows[0, a >> shift] += 1
-        rows[1, b >> shift] += 1
-        rows[2, c >> shift] += 1
-        rows[3, d >> shift] += 1
-    for a in bits[bits.size & -4 :]:
-        rows[0, kind(a + addend[a >> shift]) >> shift] += 1
+@_compiled(*[numba.void(_input(f), _input(u), numba.uint32[::1]) for f, u in _WIDTHS])
+def _count_slots(block: Array, addend: Array, lanes: Array) -> None:
+    """As `_count_indices`, but the shift and the places of the rows are constants in the code."""
+    kind, bits = addend.dtype.type, block.view(addend.dtype)
+    shift = kind(np.finfo(block.dtype).nmant - MANTISSA_BITS)
+    for group in range(bits.size // _LANES):
+        for lane in range(0, _LANES, 4):
+            at, row = np.uint64(np.uint32(group) * _LANES + lane), np.uint64(lane * _STRIDE)
+            a, b = bits[at], bits[at + np.uint64(1)]
+            c, d = bits[at + np.uint64(2)], bits[at + np.uint64(3)]
+            a, b = kind(a + addend[a >> shift]), kind(b + addend[b >> shift])
+            c, d = kind(c + addend[c >> shift]), kind(d + addend[d >> shift])
+            lanes[row + (a >> shift)] += 1
+            lanes[row + np.uint64(_STRIDE) + (b >> shift)] += 1
+            lanes[row + np.uint64(2 * _STRIDE) + (c >> shift)] += 1
+            lanes[row + np.uint64(3 * _STRIDE) + (d >> shift)] += 1
+    for a in bits[bits.size & -_LANES :]:
+        lanes[kind(a + addend[a >> shift]) >> shift] += 1
 
 
 @_compiled(
     *[
-        numba.void(_input(f), _BOUNDS, _input(u), u, _TALLIES, numba.float64[:, ::1])
+        numba.void(_input(f), _BOUNDS, _input(u), _TALLIES, numba.float64[:, ::1])
         for f, u in _WIDTHS
     ]
 )
-def _scan(
-    values: Array,
-    bounds: Array,
-    addend: Array,
-    shift: Any,
-    tallies: Array,
-    statistics: Array,
-) -> None:
+def _scan(values: Array, bounds: Array, addend: Array, tallies: Array, statistics: Array) -> None:
     """Add each span between `bounds` to its row of `tallies` and of `statistics`."""
-    rows, scratch = np.empty((4, tallies.shape[1]), np.uint32), np.empty(2, addend.dtype)
+    lanes, scratch = np.empty(_LANES * _STRIDE, np.uint32), np.empty(2, addend.dtype)
     for span in range(bounds.size - 1):
-        rows.fill(0)
+        lanes.fill(0)
+        tally, found = tallies[span], statistics[span]
         for start in range(bounds[span], bounds[span + 1], _BLOCK):
             block = values[start : min(start + _BLOCK, bounds[span + 1])]
             # Counting comes first, since it is slow enough to hide the wait for memory.
-            _count_slots(block.view(addend.dtype), addend, shift, rows)
-            if not _measure(block, scratch, statistics[span]):
+            _count_slots(block, addend, lanes)
+            if not _measure(block, scratch, found):
                 finite = block[np.isfinite(block)]
                 if finite.size:
-                    _measure(finite, scratch, statistics[span])
-        tally = tallies[span]
-        for slot in range(tally.size):
-            tally[slot] += rows[0, slot] + rows[1, slot] + rows[2, slot] + rows[3, slot]
+                    _measure(finite, scratch, found)
+        for slot in range(SLOTS):
+            total = np.uint32(0)
+            for lane in range(_LANES):
+                total = np.uint32(total + lanes[lane * _STRIDE + slot])
+            tally[slot] += total
 
 
 @_compiled(*[numba.float64(_input(f)) for f, _ in _WIDTHS], fastmath={"reassoc", "contract"})
@@ -161,7 +160,7 @@ def sum_squares(values: HostValues) -> float:
     if table is not None:
         return numpy_kernel.sum_squares(values)
     dtype = numpy_kernel.float_type(data)
-    parts = spread(lambda chunks: sum(map(_squares, chunks)), data, dtype, 8 * _PER_THREAD, _CHUNK)
+    parts = spread(lambda chunks: sum(map(_squares, chunks)), data, dtype, 16 * _PER_THREAD, _CHUNK)
     return float(sum(parts))
 
 
@@ -171,7 +170,7 @@ def count(values: HostValues, edges: Edges) -> Histogram:
     if table is not None:
         if numpy_kernel.by_patterns(data, table):
             work = functools.partial(_tally_patterns, len(table))
-            tallies = spread(work, data, data.dtype, 4 * _PER_THREAD, _CHUNK)
+            tallies = spread(work, data, data.dtype, 8 * _PER_THREAD, _CHUNK)
             return numpy_kernel.fold_patterns(functools.reduce(operator.add, tallies), table, edges)
         data = table.take(data.ravel("K"))
     if edges is not DEFAULT:
@@ -195,16 +194,14 @@ def _tally_patterns(patterns: int, chunks: Iterable[Array]) -> Array:
 
 def tally_spans(joined: Array, bounds: Array) -> Tallies:
     """Of each span between `bounds`."""
-    shift, addend, _ = slot_table(joined.dtype)
     found = Tallies.of_nothing(len(bounds) - 1)
-    _scan(joined, bounds, addend, shift, *found)
+    _scan(joined, bounds, slot_table(joined.dtype).addend, *found)
     return found
 
 
 def _by_table(dtype: np.dtype[Any], chunks: Iterable[Array]) -> Histogram:
-    shift, addend, _ = slot_table(dtype)
-    found, size = Tallies.of_nothing(1), 0
+    addend, found, size = slot_table(dtype).addend, Tallies.of_nothing(1), 0
     for chunk in chunks:
-        _scan(chunk, np.array([0, chunk.size], np.int64), addend, shift, *found)
+        _scan(chunk, np.array([0, chunk.size], np.int64), addend, *found)
         size += chunk.size
     return found.histograms([size])[0]
