@@ -36,7 +36,7 @@ def crc32c() -> Callable[[bytes], int]:
 
 
 def masked(crc: Any) -> Any:
-    """A checksum, or an int64 array of them, as it is stored."""
+    """A checksum, or an array of them, as it is stored."""
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 

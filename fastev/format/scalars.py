@@ -1,12 +1,14 @@
 """Scalars as records, with no message built: only the time, the step and the value differ.
 
-A few are encoded one by one. Many are encoded a column at a time, to the same bytes, which leaves
-no Python code to run for each.
+A few are encoded one by one. Many are laid out as blank records and filled in a column at a time,
+to the same bytes, which leaves no Python code to run for each. That includes their checksums: a CRC
+is that of as many zeros, XOR a term for each byte that depends only on how many bytes follow it.
 """
 
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 import operator
@@ -17,6 +19,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fastev._proto.wire_pb2 import Event, Summary
+from fastev.arrays import Array
 from fastev.format.records import (
     STEP_KEY,
     TIME_KEY,
@@ -28,19 +31,28 @@ from fastev.format.records import (
 )
 
 Series: TypeAlias = tuple[str, bytes]
-"""A scalar tag in a run: the run, and the bytes of its events between the step and the value."""
+"""A scalar tag in a run: the run, and the blank of its records from after the step to their end.
+
+In a blank the value is zero, and in the checksum's place is the XOR of the other bytes' terms.
+"""
 
 Scalar: TypeAlias = tuple[Series, float, int, float]
 """A series, a value, a step and a wall time. A plain tuple is the cheapest thing to queue."""
 
-_COLUMNS_FROM = 48
+_COLUMNS_FROM = 80
+_LONGEST = 256  # Of the payloads that are filled in by columns.
+_HEADER, _TIME_FIELD, _LONGEST_STEP_FIELD = 12, 9, 11
+_ZEROS = np.array(
+    [bytes(_HEADER + _TIME_FIELD + n) for n in range(_LONGEST_STEP_FIELD + 1)], object
+)
 _float32 = struct.Struct("<f").pack
 _first, _second = operator.itemgetter(0), operator.itemgetter(1)
 
 
 def series(run: str, tag: str) -> Series:
     event = Event(summary=Summary(value=[Summary.Value(tag=tag, simple_value=0.0)]))
-    return run, event.SerializeToString()[:-4]
+    blank = event.SerializeToString()
+    return run, blank + (crc32c()(blank) ^ crc32c()(bytes(len(blank)))).to_bytes(4, "little")
 
 
 def records_by_run(scalars: list[Scalar]) -> Iterator[tuple[str, bytes, int]]:
@@ -51,49 +63,79 @@ def records_by_run(scalars: list[Scalar]) -> Iterator[tuple[str, bytes, int]]:
         for scalar in scalars:
             runs[scalar[0][0]].append(scalar)
     for run, part in runs.items():
-        data = _by_columns(part) if len(part) >= _COLUMNS_FROM else b"".join(map(_one, part))
-        yield run, data, len(part)
+        data = _by_columns(part) if len(part) >= _COLUMNS_FROM else None
+        yield run, data or b"".join(map(_one, part)), len(part)
 
 
 def _one(scalar: Scalar) -> bytes:
-    (_, middle), value, step, wall_time = scalar
+    (_, blank), value, step, wall_time = scalar
     try:
         packed = _float32(value)
     except OverflowError:
         packed = _float32(math.copysign(math.inf, value))
-    return record(stamp_fields(step, wall_time) + middle + packed)
+    return record(stamp_fields(step, wall_time) + blank[:-8] + packed)
 
 
-def _by_columns(scalars: list[Scalar]) -> bytes:
+def _by_columns(scalars: list[Scalar]) -> bytes | None:
+    """None if a tag is too long for the tables."""
     count = len(scalars)
     flat: list[Any] = list(itertools.chain.from_iterable(scalars))
-    times = np.empty(count, [("key", "u1"), ("seconds", "<f8")])
-    times["key"], times["seconds"] = TIME_KEY, np.fromiter(flat[3::4], np.float64, count)
+    blanks = list(map(_second, flat[::4]))
+    steps = _step_fields(np.fromiter(flat[2::4], np.int64, count))
+    step_sizes = np.count_nonzero(steps, 0)  # No byte of the field is zero.
+    lengths = np.fromiter(map(len, blanks), np.intp, count) + step_sizes + (_TIME_FIELD - 4)
+    if lengths.max() >= _LONGEST:
+        return None
+    times = np.fromiter(flat[3::4], "<f8", count)
     with np.errstate(all="ignore"):
         values = np.fromiter(flat[1::4], np.float64, count).astype("<f4")
-    steps = _step_fields(np.fromiter(flat[2::4], np.int64, count))
-    fields = zip(_rows(times), steps, map(_second, flat[::4]), _rows(values), strict=True)
-    payloads = list(map(b"".join, fields))
-    lengths = list(map(len, payloads))
-    length_fields = {length: length_field(length) for length in set(lengths)}
-    parts = [b""] * (3 * count)
-    parts[0::3] = map(length_fields.__getitem__, lengths)
-    parts[1::3] = payloads
-    parts[2::3] = _rows(masked(np.fromiter(map(crc32c(), payloads), np.int64, count)).astype("<u4"))
-    return b"".join(parts)
+    parts = blanks * 2
+    parts[0::2], parts[1::2] = _ZEROS.take(step_sizes).tolist(), blanks
+    records = bytearray().join(parts)
+
+    def every(dtype: str) -> Array:
+        """The item that starts at each byte."""
+        items = len(records) - np.dtype(dtype).itemsize + 1
+        return np.ndarray(items, dtype, records, strides=(1,))
+
+    openings, of_zeros, terms = _tables()
+    ends = (lengths + (_HEADER + 4)).cumsum() - 4
+    starts, words = ends - lengths, every("<u4")
+    every(f"V{_HEADER + 1}")[starts - _HEADER] = openings.take(lengths)
+    every("<f8")[starts + 1], every("<f4")[ends - 4] = times, values
+    crcs = words[ends] ^ of_zeros.take(lengths)
+    after = (lengths - 2) << 8
+    for place, column in enumerate([*times.view("u1").reshape(count, 8).T, *steps]):
+        crcs ^= terms.take(after - (place << 8) + column, mode="wrap")
+    for place, column in enumerate(values.view("u1").reshape(count, 4).T):
+        crcs ^= terms[3 - place].take(column)
+    for place, column in enumerate(steps):
+        every("u1")[starts + (_TIME_FIELD + place)] |= column
+    words[ends] = masked(crcs)
+    return bytes(records)
 
 
-def _rows(array: np.ndarray[Any, Any]) -> list[bytes]:
-    return list(array.view(f"V{array.itemsize}").tolist())
-
-
-def _step_fields(steps: np.ndarray[Any, Any]) -> list[bytes]:
-    """A varint never ends in a zero byte, so numpy's zero-padded strings cut each to its length."""
+def _step_fields(steps: Array) -> Array:
+    """A row for each byte of the longest field. The others are padded with zeros."""
     rest = steps.view(np.uint64)
     digits = -(-int(rest.max()).bit_length() // 7)
-    fields = np.empty((len(steps), 1 + digits), np.uint8)
-    fields[:, 0] = (rest != 0) * STEP_KEY
+    fields = np.empty((1 + digits, len(steps)), np.uint8)
+    fields[0] = (rest != 0) * STEP_KEY
     for place in range(1, 1 + digits):
         digit, rest = rest.astype(np.uint8) & 0x7F, rest >> np.uint64(7)
-        fields[:, place] = digit | (rest != 0) * 0x80
-    return list(fields.view(f"S{1 + digits}").ravel().tolist())
+        fields[place] = digit | (rest != 0).view(np.uint8) << 7
+    return fields
+
+
+@functools.cache
+def _tables() -> tuple[Array, Array, Array]:
+    """By a payload's length, its record up to the time and the CRC of `TIME_KEY` and zeros. Then
+    the term of each byte, by how many follow it."""
+    crc, key = crc32c(), bytes([TIME_KEY])
+    openings = b"".join([length_field(length) + key for length in range(_LONGEST)])
+    of_zeros = np.array([crc(key.ljust(length, b"\0")) for length in range(_LONGEST)], np.uint32)
+    terms = np.empty((_LONGEST, 256), np.uint32)
+    terms[0] = [crc(bytes([byte])) ^ crc(b"\0") for byte in range(256)]
+    for before, row in itertools.pairwise(terms):
+        row[:] = terms[0].take(before & 0xFF) ^ (before >> 8)
+    return np.frombuffer(openings, f"V{_HEADER + 1}"), of_zeros, terms

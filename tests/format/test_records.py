@@ -35,15 +35,15 @@ def test_known_checksums(data, crc):
 
 
 scalar = st.tuples(
-    st.text(max_size=150),
+    st.text(max_size=150) | st.integers(100, 250).map("t".__mul__),
     st.floats(allow_nan=False) | st.just(math.nan),
     st.integers(-(2**63), 2**63 - 1) | st.sampled_from([0, 127, 128, 256, 2**14]),
-    st.floats(1, 4e9),
+    st.floats(1, 4e9) | st.floats(allow_nan=False).filter(bool),
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
-@given(st.lists(scalar, min_size=1, max_size=5), st.sampled_from([1, 50]))
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.lists(scalar, min_size=1, max_size=5), st.sampled_from([1, 100]))
 def test_scalars_have_the_bytes_that_tensorboard_would_write(scalars, repeats):
     expected = b""
     for tag, value, step, wall_time in scalars:
