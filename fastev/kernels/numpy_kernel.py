@@ -245,15 +245,16 @@ def _by_chunks(chunks: Iterable[Array], counter: Counter, edges: Edges) -> Histo
 
 
 def _without_commonest(chunk: Array) -> tuple[Array, float]:
-    """The chunk less a value that fills most of it, if there is one, and that value.
+    """The chunk less a value that fills a third of it or more, if there is one, and that value.
 
-    Equal values queue at one counter, but can be counted by a comparison.
+    Equal values, such as the zeros after a ReLU, queue at one counter. A comparison counts them
+    sooner. Indexing with the mask would be slow, since it branches on each value.
     """
-    few = sorted(chunk[:: chunk.size // 24 | 1].tolist())  # To choose by. All are counted.
-    common = few[len(few) // 2]
-    if few.count(common) < 0.85 * len(few):
+    few = chunk[:: chunk.size // 64 | 1].tolist()  # To choose by. All are counted.
+    [(common, times)] = collections.Counter(few).most_common(1)
+    if 3 * times < len(few) or math.isnan(common):
         return chunk, common
-    return chunk[chunk != common], common
+    return chunk.take((chunk != common).nonzero()[0], mode="wrap"), common
 
 
 def _finite(chunk: Array) -> tuple[Array, float, float]:

@@ -20,7 +20,7 @@ from fastev.threads import cores_to_use, run_together
 Output: TypeAlias = Message | Asset
 
 _LOOK_AHEAD = 128
-_BATCH = 64  # With more, what they work on would leave the cache.
+_BATCH = 32  # With more, what they work on would leave the cache.
 _AHEAD_SECONDS = 0.1
 _PAUSE_SECONDS = 0.002
 
