@@ -36,6 +36,14 @@ class Contender(NamedTuple):
     kernel: str | None = None  # None for a peer.
 
 
+class Times(NamedTuple):
+    """In seconds, from the first call."""
+
+    in_calls: float
+    until_closed: float
+    cpu: float  # Of all threads, until closed.
+
+
 @contextlib.contextmanager
 def using(kernel: str | None) -> Iterator[None]:
     before = os.environ.get("FASTEV_KERNEL", "")
@@ -84,41 +92,57 @@ def start_clock() -> float:
     return time.perf_counter()
 
 
+def cpu_since(start: float) -> float:
+    """Never zero, although Windows counts it in ticks of 16 ms."""
+    return max(time.process_time() - start, time.get_clock_info("process_time").resolution)
+
+
 def compare(workload: Workload, field: list[Contender], rounds: int) -> dict[str, Any]:
     """Each contender's figures. A first round, untimed, warms up and is read back."""
     if not workload.kernels:
         field = [contender for contender in field if contender.name != "fastev jit"]
     if workload.reference:  # tensorboardX refuses bfloat16.
         field = [contender for contender in field if contender.name != "tensorboardX"]
-    results: dict[str, dict[str, Any]] = {}
-    times: dict[str, list[tuple[float, float]]] = {contender.name: [] for contender in field}
+    sizes: dict[str, dict[str, int]] = {}
+    times: dict[str, list[Times]] = {contender.name: [] for contender in field}
     with tempfile.TemporaryDirectory() as scratch:
         for contender in field:
             run = Path(scratch, contender.name)
             with _peak_memory(workload.memory) as peak:
-                _run(workload, contender, run)
-            size = sum(file.stat().st_size for file in run.rglob("*") if file.is_file())
-            results[contender.name] = {"bytes": size, **peak}
+                time_workload(workload, contender, run)
+            sizes[contender.name] = {"bytes": bytes_written(run), **peak}
         expected = Path(scratch, "torch")
         if workload.reference:
             expected = Path(scratch, "reference")
-            _run(Workload("", workload.reference), field[0], expected)
+            time_workload(Workload("", workload.reference), field[0], expected)
         for contender in field:
             if contender.kernel:
                 check_agreement(Path(scratch, contender.name), expected)
+        run = Path(scratch, "timed")
         for _ in range(rounds):
             for contender in field:
-                times[contender.name].append(_run(workload, contender, Path(scratch, "timed")))
-                shutil.rmtree(Path(scratch, "timed"))
-    for name, result in results.items():
-        for column, key in enumerate(("in_calls", "until_closed")):
-            result[key] = spread([pair[column] for pair in times[name]])
-            result[key]["speedup"] = results["torch"][key]["median"] / result[key]["median"]
-    return {"work": workload.name, "writers": results}
+                times[contender.name].append(time_workload(workload, contender, run))
+                shutil.rmtree(run)
+    return beside_torch(workload.name, times, sizes)
 
 
-def _run(workload: Workload, contender: Contender, run: Path) -> tuple[float, float]:
-    """Seconds inside the calls, and from the first call until `close` has returned."""
+def beside_torch(
+    work: str, times: dict[str, list[Times]], sizes: dict[str, dict[str, int]]
+) -> dict[str, Any]:
+    """Each writer's `sizes`, with the spread of its `times` and its speed-up in each."""
+    writers: dict[str, dict[str, Any]] = {name: dict(sizes[name]) for name in times}
+    for name, result in writers.items():
+        for key, seconds in zip(Times._fields, zip(*times[name], strict=True), strict=True):
+            result[key] = spread(list(seconds))
+            result[key]["speedup"] = writers["torch"][key]["median"] / result[key]["median"]
+    return {"work": work, "writers": writers}
+
+
+def bytes_written(run: Path) -> int:
+    return sum(file.stat().st_size for file in run.rglob("*") if file.is_file())
+
+
+def time_workload(workload: Workload, contender: Contender, run: Path) -> Times:
     settle()
     with using(contender.kernel):
         writer = contender.writer(str(run))
@@ -126,11 +150,11 @@ def _run(workload: Workload, contender: Contender, run: Path) -> tuple[float, fl
             workload.log(writer)
             writer.flush()
         gc.collect(1)
-        start = start_clock()
+        start, cpu = start_clock(), time.process_time()
         workload.log(writer)
         logged = time.perf_counter()
         writer.close()
-        return logged - start, time.perf_counter() - start
+        return Times(logged - start, time.perf_counter() - start, cpu_since(cpu))
 
 
 @contextlib.contextmanager

@@ -21,44 +21,52 @@ def _table(title: str, labels: list[str], numbers: list[str]) -> Table:
     return Table(*labels, *columns, title=title, box=box.SIMPLE_HEAD, collapse_padding=True)
 
 
-def print_writers(console: Console, results: list[dict[str, Any]]) -> None:
+def print_writers(console: Console, results: list[dict[str, Any]], heading: str = "") -> None:
     table = _table(
-        "Median ms ± half the range, and speed-up over torch's writer",
+        f"{heading}Median ms ± half the range, and speed-up over torch's writer",
         ["work", "writer"],
-        ["in calls", "", "until closed", "", "written"],
+        ["in calls", "", "until closed", "", "CPU", "", "written"],
     )
     memory = _table("Peak memory beyond the data", ["work", "writer"], ["allocated"])
     for result in results:
         for i, (name, figures) in enumerate(result["writers"].items()):
-            cells = ["" if i else result["work"], name]
+            row = ["" if i else result["work"], name]
             if "peak_memory" in figures:
-                memory.add_row(*cells, decimal(figures["peak_memory"]))
-            for times in (figures["in_calls"], figures["until_closed"]):
-                cells += [_milliseconds(times), f"{times['speedup']:.1f}x"]
-            table.add_row(
-                *cells, decimal(figures["bytes"]), style="bold" * name.startswith("fastev")
-            )
+                memory.add_row(*row, decimal(figures["peak_memory"]))
+            for times in (figures["in_calls"], figures["until_closed"], figures["cpu"]):
+                row += [_milliseconds(times), f"{times['speedup']:.1f}x"]
+            table.add_row(*row, decimal(figures["bytes"]), style="bold" * name.startswith("fastev"))
         table.add_section()
     console.print(table, *[memory] * bool(memory.rows))
     console.print("TensorBoard's reader found the same data from fastev as from torch's writer.")
 
 
-def print_training(console: Console, training: dict[str, Any]) -> None:
-    title = f"{training['steps']} training steps, logging every {training['every']}"
-    table = _table(title, ["loop"], ["ms until closed", "added"])
+def print_training(console: Console, training: dict[str, Any], heading: str = "") -> None:
+    title = f"{heading}{training['steps']} training steps, logging every {training['every']}"
+    table = _table(title, ["loop"], ["ms until closed", "added", "ms of CPU", "added"])
     for name, loop in training["loops"].items():
-        table.add_row(name, _milliseconds(loop), f"{loop['added']:.1%}")
+        row = [name]
+        for times in (loop["until_closed"], loop["cpu"]):
+            row += [_milliseconds(times), f"{times['added']:.1%}"]
+        table.add_row(*row)
     console.print(table)
 
 
 def print_report(console: Console, report: dict[str, Any]) -> None:
-    print_writers(console, report["workloads"])
-    print_training(console, training := report["training"])
-    idle, step = report["unlogged_step_seconds"], training["loops"]["bare"]["median"]
-    share = idle * training["steps"] / step
-    console.print(f"A step that watch does not log: {1e6 * idle:+.0f} µs, {share:+.2%} of a step.")
-    imports = report["import"]
-    for name, label in (("fastev", "Import"), ("first writer", "Import and a first writer")):
-        ratio = imports[name]["median"] / imports["numpy"]["median"]
-        console.print(f"{label}: {_milliseconds(imports[name])} ms, {ratio:.2f}x numpy's import.")
+    if "workloads" in report:
+        print_writers(console, report["workloads"])
+    if "training" in report:
+        print_training(console, report["training"])
+        console.print("TensorBoard's reader found the same histograms from watch and the recipe.")
+        step = report["unlogged_step"]
+        added, low, high = (f"{step[key] / step['bare']:+.2%}" for key in ("added", "low", "high"))
+        console.print(f"A step that watch does not log: {added} (95% interval: {low} to {high}).")
+    if "fresh_workloads" in report:
+        heading = "In a new process, with default settings\n"
+        print_writers(console, report["fresh_workloads"], heading)
+        print_training(console, report["fresh_training"], heading)
+    if imports := report.get("import"):
+        for name, label in (("fastev", "Import"), ("first writer", "Import and a first writer")):
+            ratio = imports[name]["median"] / imports["numpy"]["median"]
+            console.print(f"{label}: {_milliseconds(imports[name])} ms, {ratio:.2f}x numpy's.")
     console.print(", ".join(f"{key} {value}" for key, value in report["hardware"].items()))

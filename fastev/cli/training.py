@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import statistics
 import tempfile
+import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +17,8 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 import fastev
-from fastev.cli.measuring import Contender, settle, spread, start_clock, using
+from fastev.cli.agreement import check_agreement
+from fastev.cli.measuring import Contender, Times, cpu_since, settle, spread, start_clock, using
 
 Observer = Callable[
     [nn.Module, torch.optim.Optimizer, str, int],
@@ -59,12 +63,11 @@ def watching(
     optimizer: torch.optim.Optimizer,
     run: str,
     every: int,
-    first_step: int = 0,
 ) -> Iterator[Callable[[int], None]]:
     with (
         using(kernel),
         fastev.SummaryWriter(run) as writer,
-        fastev.watch(model, writer, optimizer=optimizer, every=every, step=first_step),
+        fastev.watch(model, writer, optimizer=optimizer, every=every),
     ):
         yield lambda step: None
 
@@ -80,55 +83,99 @@ def observers(field: list[Contender]) -> dict[str, Observer]:
 def compare_training(
     field: dict[str, Observer], steps: int, every: int, rounds: int, device: str
 ) -> dict[str, Any]:
-    """Seconds for the whole loop until closed, and what each observer adds to the bare one."""
-    seconds: dict[str, list[float]] = {name: [] for name in field}
-    for observer in field.values():  # To warm up.
-        _train(observer, 1, every, device)
+    """What each observer adds to the bare loop. A first round, untimed, is read back."""
+    _check(field, every, device)
+    times: dict[str, list[Times]] = {name: [] for name in field}
     for _ in range(rounds):
         for name, observer in field.items():
-            settle()
-            seconds[name].append(_train(observer, steps, every, device))
-    loops = {name: spread(each) for name, each in seconds.items()}
-    for loop in loops.values():
-        loop["added"] = loop["median"] / loops["bare"]["median"] - 1
+            times[name].append(time_training(observer, steps, every, device))
+    return beside_bare(times, steps, every)
+
+
+def beside_bare(times: dict[str, list[Times]], steps: int, every: int) -> dict[str, Any]:
+    """Each loop's seconds until closed and on the CPU, and the shares that it adds to them."""
+    loops: dict[str, dict[str, Any]] = {name: {} for name in times}
+    for name, loop in loops.items():
+        for key in ("until_closed", "cpu"):
+            loop[key] = spread([getattr(each, key) for each in times[name]])
+            loop[key]["added"] = loop[key]["median"] / loops["bare"][key]["median"] - 1
     return {"steps": steps, "every": every, "loops": loops}
 
 
-def unlogged_step_seconds(steps: int, rounds: int) -> float:
-    """What `watch` adds to a step that it does not log.
-
-    That is lost in the noise of a real step, so the same layers are timed with next to no data.
-    """
-    idle = functools.partial(watching, None, first_step=1)
-    pairs = [
-        [_train(observer, steps, steps + 1, "cpu", (2, 1, 1, 1)) for observer in (bare, idle)]
-        for _ in range(rounds)
-    ]
-    return statistics.median(watched - alone for alone, watched in pairs) / steps
-
-
-def _train(
-    observer: Observer,
-    steps: int,
-    every: int,
-    device: str,
-    shape: tuple[int, ...] = (16, 32, 32, 32),
-) -> float:
-    torch.manual_seed(0)
-    width = shape[1]
-    blocks = [
-        nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU())
-        for _ in range(8)
-    ]
-    model = nn.Sequential(*blocks).to(device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    batch = torch.randn(shape, device=device)
+def time_training(observer: Observer, steps: int, every: int, device: str) -> Times:
+    training = _Training(device)
+    settle()
     with tempfile.TemporaryDirectory() as run:
-        with observer(model, optimizer, run, every) as after_backward:
-            start = start_clock()
+        with observer(training.model, training.optimizer, run, every) as after_backward:
+            start, cpu = start_clock(), time.process_time()
             for step in range(steps):
-                optimizer.zero_grad()
-                model(batch).square().mean().backward()
-                after_backward(step)
-                optimizer.step()
-        return start_clock() - start
+                training.step(functools.partial(after_backward, step))
+            trained = time.perf_counter()
+        return Times(trained - start, start_clock() - start, cpu_since(cpu))
+
+
+def unlogged_step(pairs: int, device: str) -> dict[str, float]:
+    """Seconds of a bare step, and the median that `watch` adds to one that it does not log.
+
+    Two copies of the model step in turn, and each is the watched one for half of the time.
+    "low" and "high" bound that median with 95% confidence.
+    """
+    copies, bare_steps, added = [_Training(device), _Training(device)], [], []
+    for watched, alone in (copies, copies[::-1]):
+        with (
+            tempfile.TemporaryDirectory() as run,
+            watching(None, watched.model, watched.optimizer, run, pairs + 2),
+        ):
+            watched.step()  # This one is logged.
+            alone.step()
+            settle()
+            for pair in range(pairs // 2):
+                seconds = {}
+                for training in (watched, alone) if pair % 2 else (alone, watched):
+                    start = start_clock()
+                    training.step()
+                    seconds[training] = start_clock() - start
+                bare_steps.append(seconds[alone])
+                added.append(seconds[watched] - seconds[alone])
+    added.sort()
+    rank = max(int(len(added) / 2 - 0.98 * math.sqrt(len(added))) - 1, 0)
+    medians = {"bare": statistics.median(bare_steps), "added": statistics.median(added)}
+    return {**medians, "low": added[rank], "high": added[-1 - rank]}
+
+
+def _check(field: dict[str, Observer], every: int, device: str) -> None:
+    """Each observer follows the same loop as a recipe, since a device may not repeat itself."""
+    for name, observer in field.items():
+        training = _Training(device)
+        with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
+            checked = name.startswith("watch")
+            reference = recipe if checked else bare
+            with (
+                observer(training.model, training.optimizer, ours, every) as one,
+                reference(training.model, training.optimizer, theirs, every) as other,
+            ):
+                for step in range(every + 1):
+                    training.step(functools.partial(one, step), functools.partial(other, step))
+            if checked:
+                check_agreement(Path(ours), Path(theirs), watched=True)
+
+
+class _Training:
+    """Eight Conv-BatchNorm-ReLU blocks, with one batch."""
+
+    def __init__(self, device: str) -> None:
+        torch.manual_seed(0)
+        blocks = [
+            nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU())
+            for _ in range(8)
+        ]
+        self.model = nn.Sequential(*blocks).to(device)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+        self._batch = torch.randn(16, 32, 32, 32, device=device)
+
+    def step(self, *after_backward: Callable[[], None]) -> None:
+        self.optimizer.zero_grad()
+        self.model(self._batch).square().mean().backward()
+        for call in after_backward:
+            call()
+        self.optimizer.step()

@@ -35,29 +35,39 @@ def histograms(tensors: dict[str, torch.Tensor], steps: int) -> Log:
 def workloads(quick: bool, device: str) -> Iterator[Workload]:
     """Made one at a time, so that only one's data is in memory."""
     torch.manual_seed(0)
-    yield _scalars(1000 if quick else 20_000, device)
+    losses = torch.rand(1000 if quick else 20_000, device=device)
+    yield _scalars("scalars as floats", losses.tolist())
+    yield _scalars("scalars as tensors", list(losses))
     yield from _histograms(quick, device)
     yield from _others(quick)
 
 
-def _scalars(count: int, device: str) -> Workload:
-    tensor = torch.rand(count, device=device)
-    losses = tensor.tolist() if device == "cpu" else list(tensor)
+def transformer(layers: int, steps: int, device: str, memory: bool = False) -> Workload:
+    model = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(512, 8) for _ in range(layers)))
+    weights: dict[str, torch.Tensor] = dict(model.to(device).named_parameters())
+    millions = sum(weight.numel() for weight in weights.values()) / 1e6
+    name = f"transformer, {len(weights)} tensors, {millions:.0f} M"
+    name += f", {steps} steps" if steps > 1 else ""
+    return Workload(name, histograms(weights, steps), kernels=True, memory=memory)
 
+
+def _scalars(name: str, losses: list[Any]) -> Workload:
     def log(writer: Any) -> None:
         for step, loss in enumerate(losses):
             writer.add_scalar("loss", loss, step)
 
-    return Workload(f"{count:,} scalars", log)
+    return Workload(f"{len(losses):,} {name}", log)
 
 
 def _histograms(quick: bool, device: str) -> Iterator[Workload]:
     def of(name: str, tensor: torch.Tensor, steps: int, **options: Any) -> Workload:
-        return Workload(name, histograms({"values": tensor}, steps), kernels=True, **options)
+        log = histograms({"values": tensor}, steps)
+        return Workload(f"{steps} of {name}", log, kernels=True, **options)
 
     mega, many = 1 << 20, 2 if quick else 16
     large = torch.randn(many * mega, device=device)
-    yield of("512 float32", large[:512], 10 if quick else 200)
+    yield of("512 float32", large[:512], 10 if quick else 500)
+    yield of("10,000 float32", large[:10_000], 10 if quick else 300)
     yield of("1 M float32", large[:mega], 1 if quick else 16)
     yield of(f"{many} M float32", large, 1 if quick else 2, memory=True)
     if not quick:
@@ -68,12 +78,7 @@ def _histograms(quick: bool, device: str) -> Iterator[Workload]:
         f"{many} M bfloat16", narrow, steps, reference=histograms({"values": narrow.float()}, steps)
     )
 
-    layers = 1 if quick else 6
-    model = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(512, 8) for _ in range(layers)))
-    weights: dict[str, torch.Tensor] = dict(model.to(device).named_parameters())
-    millions = sum(weight.numel() for weight in weights.values()) / 1e6
-    name = f"transformer, {len(weights)} tensors, {millions:.0f} M"
-    yield Workload(name, histograms(weights, 1), kernels=True, memory=not quick)
+    yield transformer(1 if quick else 6, 1, device, memory=not quick)
 
     burst = {f"values/{i}": part for i, part in enumerate(large[: many * mega // 2].split(mega))}
     yield Workload(f"burst of {len(burst)} x 1 M, warm", histograms(burst, 1), True, warm=True)

@@ -1,5 +1,6 @@
 """That the benchmark runs and checks what it says. Its figures are not judged here."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -7,7 +8,9 @@ import sys
 import numpy as np
 import pytest
 
+import fastev
 from fastev import SummaryWriter
+from fastev.cli import training
 from fastev.cli.agreement import check_agreement
 
 
@@ -18,13 +21,17 @@ def test_a_quick_run_reports_every_figure(tmp_path):
     assert "until closed" in done.stdout
     assert [file.name for file in tmp_path.iterdir()] == ["out.json"]
     report = json.loads((tmp_path / "out.json").read_text())
-    assert len(report["workloads"]) == 10
-    for workload in report["workloads"]:
+    assert len(report["workloads"]) == 12
+    for workload in report["workloads"] + report["fresh_workloads"]:
         assert {"torch", "fastev"} <= set(workload["writers"])
         for figures in workload["writers"].values():
             assert 0 < figures["in_calls"]["median"] < figures["until_closed"]["median"]
+            assert figures["cpu"]["median"] > 0
             assert figures["bytes"] > 0
     assert list(report["training"]["loops"]) == ["bare", "hook recipe", "watch"]
+    assert list(report["fresh_training"]["loops"]) == ["bare", "watch"]
+    step = report["unlogged_step"]
+    assert step["low"] <= step["added"] <= step["high"]
     assert report["hardware"]["cores"] >= 1
 
 
@@ -44,3 +51,15 @@ def test_the_check_notices_different_data(tmp_path, log):
     check_agreement(tmp_path / "one", tmp_path / "same")
     with pytest.raises(RuntimeError, match="did not write the same"):
         check_agreement(tmp_path / "one", tmp_path / "other")
+
+
+@pytest.mark.parametrize("less", [{"grads": False}, {"activations": False}, {"every": 2}])
+def test_the_training_comparison_notices_a_watcher_that_logs_less(less):
+    @contextlib.contextmanager
+    def watching(model, optimizer, run, every):
+        options = {"optimizer": optimizer, "every": every, **less}
+        with SummaryWriter(run) as writer, fastev.watch(model, writer, **options):
+            yield lambda step: None
+
+    with pytest.raises(RuntimeError, match="did not write the same"):
+        training.compare_training({"watch": watching}, steps=1, every=1, rounds=1, device="cpu")
