@@ -172,11 +172,11 @@ class SummaryWriter:
 
         `new_style` stores it as a tensor, and `double_precision` then as a float64.
         """
-        number = scalar_value
-        if type(number) is not float and self._recorder.short_ways:
-            number = plain_number(number)
         if (
-            type(number) is float
+            (
+                type(number := scalar_value) is float
+                or (self._recorder.short_ways and (number := plain_number(number)) is not None)
+            )
             and type(global_step) is int
             and -STEP_LIMIT <= global_step < STEP_LIMIT
             and walltime is None
@@ -185,9 +185,8 @@ class SummaryWriter:
             and (series := self._series.get(tag))
         ):
             encoder = self._pipeline.encoder
-            queue = encoder.queue
-            queue.append((series, number, global_step, time()))
-            if len(queue) > encoder.attention:
+            encoder.queue.append((series, number, global_step, time()))
+            if len(encoder.queue) > encoder.attention:
                 self._pipeline.attend()
             return
         with naming(tag):

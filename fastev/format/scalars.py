@@ -13,7 +13,7 @@ import itertools
 import math
 import operator
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -62,9 +62,25 @@ def records_by_run(scalars: list[Scalar]) -> Iterator[tuple[str, bytes, int]]:
         runs = collections.defaultdict(list)
         for scalar in scalars:
             runs[scalar[0][0]].append(scalar)
-    for run, part in runs.items():
-        data = _by_columns(part) if len(part) >= _COLUMNS_FROM else None
-        yield run, data or b"".join(map(_one, part)), len(part)
+        scalars = _joined(runs.values())
+    if len(scalars) >= _COLUMNS_FROM and (filled := _by_columns(scalars)):
+        records, ends = filled
+        start = done = 0
+        for run, part in runs.items():
+            done += len(part)
+            yield run, bytes(records[start : (start := ends[done - 1])]), len(part)
+    else:
+        for run, part in runs.items():
+            yield run, b"".join(map(_one, part)), len(part)
+
+
+def _joined(parts: Iterable[Sequence[Any]]) -> list[Any]:
+    return functools.reduce(operator.iconcat, parts, [])
+
+
+def _column(code: str, numbers: list[Any]) -> Array:
+    """`struct` converts numbers in half the time that numpy takes."""
+    return np.frombuffer(struct.pack(f"<{len(numbers)}{code}", *numbers), f"<{code}")
 
 
 def _one(scalar: Scalar) -> bytes:
@@ -76,19 +92,19 @@ def _one(scalar: Scalar) -> bytes:
     return record(stamp_fields(step, wall_time) + blank[:-8] + packed)
 
 
-def _by_columns(scalars: list[Scalar]) -> bytes | None:
-    """None if a tag is too long for the tables."""
+def _by_columns(scalars: list[Scalar]) -> tuple[memoryview, Array] | None:
+    """The records and where each ends, or None if a tag is too long for the tables."""
     count = len(scalars)
-    flat: list[Any] = list(itertools.chain.from_iterable(scalars))
+    flat = _joined(scalars)
     blanks = list(map(_second, flat[::4]))
-    steps = _step_fields(np.fromiter(flat[2::4], np.int64, count))
+    steps = _step_fields(_column("q", flat[2::4]))
     step_sizes = np.count_nonzero(steps, 0)  # No byte of the field is zero.
     lengths = np.fromiter(map(len, blanks), np.intp, count) + step_sizes + (_TIME_FIELD - 4)
     if lengths.max() >= _LONGEST:
         return None
-    times = np.fromiter(flat[3::4], "<f8", count)
+    times = _column("d", flat[3::4])
     with np.errstate(all="ignore"):
-        values = np.fromiter(flat[1::4], np.float64, count).astype("<f4")
+        values = _column("d", flat[1::4]).astype("<f4")
     parts = blanks * 2
     parts[0::2], parts[1::2] = _ZEROS.take(step_sizes).tolist(), blanks
     records = bytearray().join(parts)
@@ -112,12 +128,12 @@ def _by_columns(scalars: list[Scalar]) -> bytes | None:
     for place, column in enumerate(steps):
         every("u1")[starts + (_TIME_FIELD + place)] |= column
     words[ends] = masked(crcs)
-    return bytes(records)
+    return memoryview(records), ends + 4
 
 
 def _step_fields(steps: Array) -> Array:
     """A row for each byte of the longest field. The others are padded with zeros."""
-    rest = steps.view(np.uint64)
+    rest = steps.astype(np.uint64)
     digits = -(-int(rest.max()).bit_length() // 7)
     fields = np.empty((1 + digits, len(steps)), np.uint8)
     fields[0] = (rest != 0) * STEP_KEY
