@@ -118,6 +118,14 @@ def _count_slots(block: Array, addend: Array, lanes: Array) -> None:
         lanes[kind(a + addend[a >> shift]) >> shift] += 1
 
 
+@_compiled(*[numba.void(_input(f), _input(u), numba.int64[::1]) for f, u in _WIDTHS])
+def _count_few(block: Array, addend: Array, tally: Array) -> None:
+    kind = addend.dtype.type
+    shift = kind(np.finfo(block.dtype).nmant - MANTISSA_BITS)
+    for a in block.view(addend.dtype):
+        tally[kind(a + addend[a >> shift]) >> shift] += 1
+
+
 @_compiled(
     *[
         numba.void(_input(f), _BOUNDS, _input(u), _TALLIES, numba.float64[:, ::1])
@@ -128,17 +136,22 @@ def _scan(values: Array, bounds: Array, addend: Array, tallies: Array, statistic
     """Add each span between `bounds` to its row of `tallies` and of `statistics`."""
     lanes, scratch = np.empty(_LANES * _STRIDE, np.uint32), np.empty(2, addend.dtype)
     for span in range(bounds.size - 1):
-        lanes.fill(0)
         tally, found = tallies[span], statistics[span]
+        laned = bounds[span + 1] - bounds[span] >= _BLOCK  # Fewer do not repay adding the lanes up.
+        if laned:
+            lanes.fill(0)
         for start in range(bounds[span], bounds[span + 1], _BLOCK):
             block = values[start : min(start + _BLOCK, bounds[span + 1])]
             # Counting comes first, since it is slow enough to hide the wait for memory.
-            _count_slots(block, addend, lanes)
+            if laned:
+                _count_slots(block, addend, lanes)
+            else:
+                _count_few(block, addend, tally)
             if not _measure(block, scratch, found):
                 finite = block[np.isfinite(block)]
                 if finite.size:
                     _measure(finite, scratch, found)
-        for slot in range(SLOTS):
+        for slot in range(SLOTS if laned else 0):
             total = np.uint32(0)
             for lane in range(_LANES):
                 total = np.uint32(total + lanes[lane * _STRIDE + slot])
