@@ -125,7 +125,8 @@ def _buckets(histogram: Histogram, max_bins: int | None) -> tuple[Array, Array]:
     limits[0] = max(limits[0], histogram.min)
     if limits[-1] == np.inf:
         limits[-1] = histogram.max
-    if is_default(histogram.edges):  # Keep only the last of a run of empty buckets.
+    # One outlier can make a rule ask for a million buckets. Of a run of empty ones, keep the last.
+    if len(histogram.counts) > len(DEFAULT) or is_default(histogram.edges):
         keep = counts != 0
         keep[:-1] |= occupied[first:end]
         limits, counts = limits[keep], counts[keep]

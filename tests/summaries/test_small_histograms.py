@@ -10,6 +10,7 @@ from fastev import SummaryWriter
 from fastev.kernels.batches import SMALL
 from tests import readers
 from tests.format.test_records import tensorboard_record
+from tests.kernels import oracle
 from tests.kernels.oracle import EDGES
 from tests.kernels.test_exactness import KINDS, sample
 from tests.pipeline.test_cores import backlog
@@ -135,3 +136,15 @@ def test_a_known_tag_does_not_skip_the_checks(tmp_path):
         writer.add_histogram("h", np.ma.array([1.0, 2.0, 4.0], mask=[0, 0, 1]), 2)
     found = [(proto.num, proto.sum) for _, proto in readers.histograms(tmp_path)["h"]]
     assert found == [(2, 2), (9, 3), (2, 3)]
+
+
+@pytest.mark.parametrize(("outlier", "bins"), [(100, "fd"), (0.002, "fd"), (100, 50_000)])
+def test_an_outlier_does_not_fill_the_event_with_empty_buckets(tmp_path, outlier, bins):
+    values = np.append(np.random.default_rng(0).normal(0, 1e-6, 1000), outlier)
+    with SummaryWriter(tmp_path) as writer:
+        writer.add_histogram("h", values, 0, bins)
+    [(_, proto)] = readers.histograms(tmp_path)["h"]
+    edges = np.histogram_bin_edges(values, 1_000_000 if (outlier, bins) == (100, "fd") else bins)
+    assert readers.occupied(proto) == oracle.expected_buckets(values, edges)
+    assert list(np.histogram(values, proto.bucket_limit)[0]) == proto.bucket[1:]
+    assert len(proto.bucket) <= 2 * len(readers.occupied(proto))
