@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from fastev.arithmetic import in_default_mode
 from fastev.settings import thread_limit
 
 T = TypeVar("T")
@@ -30,11 +31,12 @@ def start_thread(
     """Start a daemon thread, or return None where Python cannot, as while it shuts down.
 
     Its context is empty. Free-threaded Python would give it the caller's, and so for good any
-    filter of warnings that the caller has set for a moment.
+    filter of warnings that the caller has set for a moment. Nor does it keep the caller's mode of
+    arithmetic.
     """
     if sys.is_finalizing():
         return None
-    run = contextvars.Context().run
+    run = in_default_mode(contextvars.Context().run)
     thread = threading.Thread(target=run, args=(target, *args), name=_PREFIX + name, daemon=True)
     try:
         thread.start()

@@ -9,7 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "_proto settings diagnostics directories threads arrays arguments nested torch_internals",
+    "_proto settings diagnostics directories threads arrays arguments nested torch_internals "
+    "arithmetic",
     "format histogram",
     "health kernels pipeline",
     "summaries events",
@@ -68,10 +69,10 @@ def test_a_package_imports_only_from_those_below_it():
 @pytest.mark.parametrize(
     ("name", "allowed"),
     [
-        ("histogram", {"arrays"}),
+        ("histogram", {"arithmetic", "arrays"}),
         ("health", {"histogram"}),
         ("format", {"_proto", "arrays"}),
-        ("pipeline", {"format", "arrays", "arguments", "diagnostics", "threads"}),
+        ("pipeline", {"format", "arrays", "arguments", "arithmetic", "diagnostics", "threads"}),
     ],
 )
 def test_the_plain_packages_know_no_framework_and_no_kernel(name, allowed):

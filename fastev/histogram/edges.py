@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from fastev.arithmetic import in_default_mode
 from fastev.arrays import Array, describe, to_reals
 
 MAX_BUCKETS = 1_000_000
@@ -33,6 +34,7 @@ class Edges:
     def __len__(self) -> int:
         return len(self.values) - 1
 
+    @in_default_mode
     def thresholds(self, dtype: np.dtype[Any]) -> Array:
         """Thresholds of float32 or float64, with which that type compares as float64 would."""
         found = self._thresholds.get(dtype.itemsize)
@@ -50,10 +52,11 @@ Bins: TypeAlias = Edges | int | str
 """Fixed edges, a number of equal buckets over the data's range, or the name of a numpy rule."""
 
 
+@in_default_mode
 def _default_edges() -> Edges:
-    positive = [1e-12]
-    while positive[-1] * 1.1 < 1e20:
-        positive.append(positive[-1] * 1.1)
+    positive, ratio = [float("1e-12")], float("1.1")  # A literal is rounded in the importer's mode.
+    while positive[-1] * ratio < 1e20:
+        positive.append(positive[-1] * ratio)
     side = np.array([*positive, np.inf])
     return Edges(np.concatenate([-side[::-1], [0.0], side]), closed=-2)
 
@@ -62,6 +65,7 @@ DEFAULT = _default_edges()
 """TensorBoard's 1,549 edges, 10% apart, with an unbounded outer bucket at each end."""
 
 
+@in_default_mode
 def parse_bins(bins: Any) -> Bins:
     """Check a `bins` argument."""
     if isinstance(bins, str):
@@ -88,6 +92,7 @@ def parse_bins(bins: Any) -> Bins:
     return DEFAULT if is_default(values) else Edges(values)
 
 
+@in_default_mode
 def even_edges(low: float, high: float, buckets: int) -> Edges:
     """The edges of `np.histogram(values, buckets)`, also for ranges that numpy refuses."""
     if low > high:  # No finite values.
@@ -106,6 +111,7 @@ def is_narrow(low: float, high: float) -> bool:
     return NARROW_RANGE[0] < near <= far <= min(NARROW_RATIO * near, NARROW_RANGE[1])
 
 
+@in_default_mode
 def fine_edges(low: float, high: float) -> Edges:
     """Equal buckets over a narrow range.
 

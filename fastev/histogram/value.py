@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fastev.arithmetic import in_default_mode
 from fastev.arrays import Array
 
 
@@ -58,6 +59,7 @@ class Histogram:
 
         return histogram_of(values, bins)
 
+    @in_default_mode
     def __add__(self, other: Histogram) -> Histogram:
         """The histogram of both sets of values. The edges must be equal."""
         if not isinstance(other, Histogram):

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from fastev.arithmetic import in_default_mode
 from fastev.arrays import Array
 from fastev.diagnostics import warn
 from fastev.histogram.edges import DEFAULT
@@ -85,6 +86,7 @@ def _judge(
     return not fault
 
 
+@in_default_mode
 def _disagreement(kernel: Kernel, device: torch.device) -> str:
     """How the kernel differs from numpy's on the hardest values, if it does."""
     hard: list[Array] = [np.array([0.0, -0.0, np.nan, np.inf, -np.inf, 1e-45, -1e-45, 5e-324])]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from fastev.arithmetic import in_default_mode
 from fastev.arrays import HostValues
 from fastev.diagnostics import WarnOnce
 from fastev.histogram.value import Histogram
@@ -86,7 +87,7 @@ def _count(
     if not taken:
         return
     try:
-        found, order = kernel.count([values[index] for index in taken], plan)
+        found, order = in_default_mode(kernel.count)([values[index] for index in taken], plan)
     except torch.OutOfMemoryError:
         cause = OUT_OF_MEMORY
     except RuntimeError as error:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
+from fastev.arithmetic import in_default_mode
 from fastev.arrays import HostValues
 from fastev.histogram.edges import Bins, Edges, even_edges, fine_edges, is_narrow, rule_edges
 from fastev.histogram.value import Histogram
 from fastev.kernels import cpu, numpy_kernel
 
 
+@in_default_mode
 def host_histogram(values: HostValues, bins: Bins, zoom: bool = False) -> Histogram:
     """With `zoom`, it is on `fine_edges` if the values differ and their range is narrow."""
     edges = bins if isinstance(bins, Edges) else _edges_for(values, bins)
@@ -26,12 +28,14 @@ def completed(stored: Histogram, values: HostValues, edges: Edges, zoom: bool) -
     return whole
 
 
+@in_default_mode
 def finite_range(values: HostValues) -> tuple[float, float]:
     """The least and greatest finite value."""
     low, high = numpy_kernel.finite_range(values)
     return (min(low, 0.0), max(high, 0.0)) if values.implicit_zeros else (low, high)
 
 
+@in_default_mode
 def sum_squares(values: HostValues) -> float:
     """Of all the values, so NaN or infinite if one of them is."""
     return cpu.kernel().sum_squares(values)

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fastev.arithmetic import in_default_mode
 from fastev.arrays import Array
 from fastev.histogram.edges import Edges, even_edges, fine_edges, is_narrow
 from fastev.histogram.value import Histogram
@@ -39,6 +40,7 @@ def encode(whole: Histogram, fine: Histogram | None, plan: Plan) -> Array:
     return row
 
 
+@in_default_mode
 def decode(rows: Array, sizes: Sequence[Sequence[int]], plan: Plan) -> list[Histogram]:
     """The histogram in each row. `sizes` has how many values it stores, and how many it implies."""
     tallies = rows[:, NUM : width(plan)].astype(np.int64)

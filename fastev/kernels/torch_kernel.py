@@ -19,6 +19,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
+from fastev.arithmetic import LEAST
 from fastev.arrays import Array, in_memory_order
 from fastev.histogram.edges import DEFAULT, FINE_BUCKETS, Edges
 from fastev.kernels import cuda, rows
@@ -30,7 +31,7 @@ CHUNK = 1 << 22
 _LANES = 64
 _SMALL_WIDTHS = (1 << 10, 1 << 14, 1 << 16)
 _JOINABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_SPECIAL_MARKS = np.array([-np.inf, np.finfo(float).max, -5e-324, 0.0, np.inf])
+_SPECIAL_MARKS = np.array([-np.inf, np.finfo(float).max, -LEAST, 0.0, np.inf])
 
 
 def takes(values: DeviceValues, plan: Plan) -> bool:

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
+from fastev.arithmetic import in_default_mode
 from fastev.threads import start_thread
 
 IDLE_SECONDS = 5.0
@@ -32,6 +33,7 @@ class Worker:
         self._turn = threading.Lock()
         self._thread: threading.Thread | None = None
 
+    @in_default_mode
     def wake(self) -> None:
         if self._bell.empty():
             self._bell.put(None)
