@@ -22,7 +22,6 @@ Output: TypeAlias = Message | Asset
 _LOOK_AHEAD = 128
 _BATCH = 32  # With more, what they work on would leave the cache.
 _AHEAD_SECONDS = 0.1
-_PAUSE_SECONDS = 0.002
 
 
 @dataclasses.dataclass(slots=True)
@@ -91,11 +90,7 @@ def prepare_together(first: Job, queue: collections.deque[Any]) -> None:
     end = _LOOK_AHEAD if count > 1 else 0
     deadline = time.monotonic() + _AHEAD_SECONDS
 
-    def work(i: int) -> None:
-        if 0 < i == count - 1:  # The last core is the caller's, for as long as it goes on logging.
-            length = len(queue)
-            while not finished.wait(_PAUSE_SECONDS) and length < len(queue):
-                length = len(queue)
+    def work(_: int) -> None:
         for place in places:
             if place >= min(len(queue), end) or finished.is_set() or time.monotonic() > deadline:
                 break
