@@ -27,7 +27,8 @@ _BLOCK = 4096
 _LANES, _STRIDE = 8, SLOTS + 12  # Whole cache lines.
 _CHUNK = 1 << 20
 _CHUNKS_PER_ROW = 64  # Far fewer than would overflow its 32-bit counts.
-_PER_THREAD = 1 << 17
+_PER_THREAD = 3 << 17  # Fewer are counted before a helper gets a core from torch's threads.
+_PATTERNS_PER_THREAD, _SQUARES_PER_THREAD = 1 << 20, 1 << 21
 
 
 def _compiled(*signatures: Any, **options: Any) -> Callable[[Any], Any]:
@@ -173,7 +174,9 @@ def sum_squares(values: HostValues) -> float:
     if table is not None:
         return numpy_kernel.sum_squares(values)
     dtype = numpy_kernel.float_type(data)
-    parts = spread(lambda chunks: sum(map(_squares, chunks)), data, dtype, 16 * _PER_THREAD, _CHUNK)
+    parts = spread(
+        lambda chunks: sum(map(_squares, chunks)), data, dtype, _SQUARES_PER_THREAD, _CHUNK
+    )
     return float(sum(parts))
 
 
@@ -183,7 +186,7 @@ def count(values: HostValues, edges: Edges) -> Histogram:
     if table is not None:
         if numpy_kernel.by_patterns(data, table):
             work = functools.partial(_tally_patterns, len(table))
-            tallies = spread(work, data, data.dtype, 8 * _PER_THREAD, _CHUNK)
+            tallies = spread(work, data, data.dtype, _PATTERNS_PER_THREAD, _CHUNK)
             return numpy_kernel.fold_patterns(functools.reduce(operator.add, tallies), table, edges)
         data = table.take(data.ravel("K"))
     if edges is not DEFAULT:

@@ -34,7 +34,7 @@ _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _SORT_BELOW = 8192
 _PATTERNS_FROM = 1 << 16
 _PER_THREAD = 1 << 18
-_CHUNK = 1 << 18
+_CHUNK = 1 << 19
 
 
 def count(values: HostValues, edges: Edges) -> Histogram:

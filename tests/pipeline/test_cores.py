@@ -8,13 +8,14 @@ import threading
 import numpy as np
 import pytest
 
-from fastev import SummaryWriter, threads
+from fastev import Histogram, SummaryWriter, threads
 from fastev.arguments import stamp
 from fastev.kernels import numpy_kernel
 from fastev.pipeline.jobs import Job, prepare_together
 from fastev.pipeline.outgoing import Barrier
 from tests import readers
-from tests.kernels.oracle import expected_buckets
+from tests.kernels.oracle import assert_exact, expected_buckets
+from tests.kernels.test_exactness import sample
 
 
 @pytest.fixture
@@ -113,3 +114,12 @@ def test_a_bad_setting_raises_at_the_call(tmp_path, monkeypatch):
     monkeypatch.setenv("FASTEV_THREADS", "0")
     with SummaryWriter(tmp_path) as writer, pytest.raises(ValueError, match="FASTEV_THREADS"):
         writer.add_histogram("h", np.ones(50_000), 0)
+
+
+@pytest.mark.parametrize("name", ["numpy", "numba"])
+@pytest.mark.parametrize("kind", ["half zeros", "mostly one value", "nonfinite"])
+def test_several_chunks_on_each_of_several_cores(name, kind, monkeypatch):
+    monkeypatch.setenv("FASTEV_KERNEL", name)
+    monkeypatch.setattr("fastev.threads.thread_limit", lambda: 2)
+    values = sample(kind, 2_500_003, np.float32)
+    assert_exact(Histogram.of(values), values)
