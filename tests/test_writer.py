@@ -61,6 +61,20 @@ def test_the_directory_is_made_at_once_and_the_file_at_the_first_event(tmp_path,
     assert len(readers.event_files(run)) == 1
 
 
+@pytest.mark.parametrize(
+    ("call", "run"),
+    [
+        (lambda w: w.add_scalar("a", 1.0, 0), ""),
+        (lambda w: w.add_histogram("h", np.ones(3_000_000)), ""),
+        (lambda w: w.add_text("t", "x"), ""),
+        (lambda w: w.add_scalars("a", {"b": 1.0}), "a_b"),
+    ],
+)
+def test_the_file_exists_when_the_first_call_returns(writer, tmp_path, call, run):
+    call(writer)
+    assert [file.parent for file in tmp_path.rglob("*tfevents*")] == [tmp_path / run]
+
+
 def test_an_unusable_directory_raises_at_construction(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(NotADirectoryError):

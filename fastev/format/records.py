@@ -7,8 +7,9 @@ masked CRC32C of the payload. The payload is a serialised `Event`.
 from __future__ import annotations
 
 import functools
+import itertools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from fastev._proto.wire_pb2 import Event, SessionLog, SourceMetadata, Summary
@@ -22,6 +23,7 @@ MAX_EVENT_BYTES = 2**31 - 1024
 TIME_KEY, STEP_KEY, _SUMMARY_KEY = 0x09, 0x10, 0x2A
 """The bytes that open those fields of an `Event`."""
 
+_BEFORE_PAYLOAD, _AFTER_PAYLOAD = 12, 4
 _LENGTHS_KEPT = 1024
 _u32, _u64 = struct.Struct("<I").pack, struct.Struct("<Q").pack
 _time_field = struct.Struct("<Bd").pack
@@ -87,3 +89,18 @@ def purge_records(step: int, wall_time: float) -> bytes:
     """Make readers forget `step` and later ones. The Python loader ignores the first START."""
     start = Event(session_log=SessionLog(status=SessionLog.START))
     return message_record(start, stamp_fields(step, wall_time)) * 2
+
+
+def record_ends(records: bytes) -> Iterator[int]:
+    """Where each of these whole records ends."""
+    end = 0
+    while end < len(records):
+        end += _BEFORE_PAYLOAD + int.from_bytes(records[end : end + 8], "little") + _AFTER_PAYLOAD
+        yield end
+
+
+def tags_in(records: bytes) -> set[str]:
+    """The tags that these records have values for."""
+    spans = itertools.pairwise(itertools.chain([0], record_ends(records)))
+    payloads = (records[start + _BEFORE_PAYLOAD : end - _AFTER_PAYLOAD] for start, end in spans)
+    return {value.tag for event in map(Event.FromString, payloads) for value in event.summary.value}

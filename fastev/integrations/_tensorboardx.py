@@ -255,16 +255,21 @@ class _Nowhere(Destination):
 
 class _Discard:
     linger = 0.0
-    batch_bytes = 1 << 20
+    batch_bytes = large_bytes = 1 << 20
 
-    def append(self, run: str, records: bytes) -> None:
+    def __init__(self) -> None:
+        self.newest: dict[str, str] = {}
+
+    def _ignore(self, *args: Any, **kwargs: Any) -> None:
         pass
+
+    append = append_large = publish = publish_in = close = forget = _ignore
+
+    def unpublished(self) -> int:
+        return 0
 
     def read(self, path: str) -> bytes:
         return b""
 
-    def put(self, path: str, data: bytes) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
+    def put(self, path: str, data: object) -> Iterator[None]:
+        return iter(())

@@ -12,6 +12,7 @@ writer, or is a built-in container that changes by one call at a time. This is a
 
     State                    Written by                        Read by
     -----------------------  --------------------------------  -----------------------------
+    Pipeline._fresh          callers, only ever to False       callers
     Encoder.queue            callers append, the encoder pops  callers, helpers (*)
     Encoder.submitted        callers append to a RunningTotal  callers, the encoder
     Encoder._finished        the encoder                       callers
@@ -21,6 +22,7 @@ writer, or is a built-in container that changes by one call at a time. This is a
     Job.prepare              the one helper that drew it (*)   the encoder, afterwards
     Job.batch                the encoder, once it is queued    the encoder
     Barrier.place            the encoder                       the caller that waits for it
+    Barrier.insists          the storer, once it is queued     the storer
     Barrier.passed           the storer releases it            the caller that waits for it
     BufferPool._live         callers add, the collector        callers, the encoder
                              discards
@@ -34,8 +36,14 @@ writer, or is a built-in container that changes by one call at a time. This is a
     Outbox._bytes_out        the storer                        callers, the encoder
     Outbox.reported          the storer                        callers, the encoder
     Outbox.batch             the storer                        callers
+    Outbox.files             the storer                        callers
+    Outbox._files_bytes      the storer                        the encoder
+    Storer._wanted           callers append, the storer pops   the storer
+    Storer.trouble           the storer                        callers
     Storer.status            the storer replaces it whole      callers, the encoder
     Status.unannounced       whoever takes it gives a warning
+    Store.newest             the storer                        callers
+    LocalStore._files        the storer, as is each EventFile  callers, to count losses
     Worker._bell             anyone puts, its thread gets      anyone
     Worker._turn             a thread takes it or leaves       anyone
     Worker._thread           the thread that has the turn      callers
@@ -48,6 +56,7 @@ writer, or is a built-in container that changes by one call at a time. This is a
     threads._idle            helpers append, anyone pops
     new_files._numbers       storers draw from it
     new_files._seconds_used  storers add and discard           storers
+    storer._inherited        the fork hook appends
     store._merging           the storer whose claim came first storers
 
     (*) The threads of `prepare_together`, which the encoder waits for.
@@ -55,8 +64,8 @@ writer, or is a built-in container that changes by one call at a time. This is a
 Every other attribute is constant, or belongs to one thread. Two rules connect the pieces:
 
 1. An item is in the queue, or `phase` is ENCODING, or the outbox counts its bytes, until it is
-   stored. Each stage shows it before the last one stops, and `Pipeline._settle` looks at them in
-   that order, so it cannot miss one.
+   stored or `trouble` tells that it is set aside. Each stage shows it before the last one stops,
+   and `Pipeline._settle` looks at them in that order, so it cannot miss one.
 2. A caller appends and then reads `attention`. An encoder that leaves sets `attention` to 0 and
    then reads the queue. One of the two sees the other, so nothing is left without a thread.
 """

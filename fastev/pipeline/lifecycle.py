@@ -4,17 +4,22 @@ Pipelines are emptied twice. The first time is when the main thread ends, throug
 `concurrent.futures` uses: it also runs in a `multiprocessing` child, and before executors, which
 storage clients need, refuse work. The second is `atexit`, after the user's other threads have
 ended. Whatever is logged later still is written before its call returns.
+
+A pool's worker gets to neither: it may be terminated as soon as it has returned its last result.
+So it empties its pipelines before it returns any.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fastev.pipeline.pipeline import Pipeline
@@ -22,10 +27,12 @@ if TYPE_CHECKING:
 _pipelines: set[weakref.ref[Pipeline]] = set()
 exiting = False
 _hooked: set[bool] = set()
+_PROCESS_MODULES = ("multiprocessing", "multiprocess")  # The second is a widely used copy.
 
 
 def register(pipeline: Pipeline) -> None:
     _pipelines.add(weakref.ref(pipeline, _pipelines.discard))
+    _hook_results()
     remote = pipeline.destination.remote
     if remote not in _hooked:
         _hooked.add(remote)
@@ -35,9 +42,31 @@ def register(pipeline: Pipeline) -> None:
             threading._register_atexit(_main_thread_ended)  # type: ignore[attr-defined]
 
 
-def _in_child_process() -> bool:
-    module = sys.modules.get("multiprocessing")
-    return module is not None and module.parent_process() is not None
+def _children() -> list[Any]:
+    """This process, as each module that knows it to be a child sees it."""
+    modules = [sys.modules.get(name) for name in _PROCESS_MODULES]
+    return [module.current_process() for module in modules if module and module.parent_process()]
+
+
+def _hook_results() -> None:
+    """Pools and executors start a worker with a `SimpleQueue` for its results.
+
+    Its `put` is bound by now, so the hook goes on its connection. If these private names are
+    missing, a terminated worker loses its last moments as any killed process does.
+    """
+    for process in _children():
+        for given in getattr(process, "_args", ()):
+            pipe = (
+                getattr(given, "_writer", None) if type(given).__name__ == "SimpleQueue" else None
+            )
+            if pipe is not None and "send_bytes" not in vars(pipe):
+                pipe.send_bytes = functools.partial(_store_then, pipe.send_bytes)
+
+
+def _store_then(send: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    for pipeline in _alive():
+        pipeline.store_all()
+    send(*args, **kwargs)
 
 
 def _alive() -> list[Pipeline]:
@@ -46,7 +75,7 @@ def _alive() -> list[Pipeline]:
 
 def _main_thread_ended() -> None:
     for pipeline in _alive():
-        if not pipeline.drain() and _in_child_process():
+        if not pipeline.drain() and _children():
             pipeline.close()  # For its warning, since a child may not get to `atexit`.
 
 

@@ -15,6 +15,7 @@ class Records(NamedTuple):
     data: bytes
     events: int = 1
     scalars: bool = False
+    large: bool = False  # Written alone. The outbox decides that.
 
 
 class Files(NamedTuple):
@@ -25,10 +26,14 @@ class Files(NamedTuple):
 
 
 class Barrier:
-    """Is released once all that was logged before it is stored. In an outage it brings a retry."""
+    """Is released once all that was logged before it is stored or set aside.
 
-    def __init__(self, closing: bool) -> None:
+    In an outage it brings a retry. What is set aside is tried again only for one that insists.
+    """
+
+    def __init__(self, closing: bool, insists: bool = False) -> None:
         self.closing = closing
+        self.insists = closing or insists
         self.place: int | None = None  # In the outbox, once it has got there.
         self.passed = threading.Lock()
         self.passed.acquire()

@@ -36,9 +36,11 @@ class Pipeline:
     def _start(self, purge_step: int | None, synchronous: bool) -> None:
         self._storer = Storer(self.destination, purge_step, owner=self)
         self.encoder = Encoder(self.destination, self._storer, synchronous)
+        self._fresh = not self.destination.remote
 
     def restart_in_child(self) -> None:
         """After a fork: what was pending is the parent's to write, and its threads are gone."""
+        self._storer.leave_to_parent()
         self._start(None, synchronous=True)
 
     @property
@@ -47,10 +49,20 @@ class Pipeline:
 
     def borrow(self, nbytes: int) -> Buffer | None:
         """Memory for a job's snapshot, or None if the backlog has no room for it now."""
-        room = self._limit - self.encoder.event_bytes() - 2 * _JOB_BYTES
-        return self.encoder.buffers.take(nbytes, room)
+        return self.encoder.buffers.take(nbytes, self._room())
+
+    def has_room(self, nbytes: int) -> bool:
+        """Whether the backlog can take a job that keeps this much alive."""
+        if nbytes > self._room() - self.encoder.buffers.nbytes():
+            self.encoder.buffers.clear()
+        return nbytes <= self._room() - self.encoder.buffers.nbytes()
+
+    def _room(self) -> int:
+        return self._limit - self.encoder.event_bytes() - 2 * _JOB_BYTES
 
     def submit(self, job: Job) -> None:
+        if self._fresh and job.stamp:
+            self._begin_run(job.run)
         encoder = self.encoder
         job.total_after = encoder.submitted.add(job.nbytes + _JOB_BYTES)
         encoder.queue.append(job)
@@ -62,10 +74,30 @@ class Pipeline:
             self.attend()
 
     def submit_scalars(self, scalars: list[Scalar]) -> None:
+        if self._fresh and scalars:
+            self._begin_run(scalars[0][0][0])
         encoder = self.encoder
         encoder.queue.extend(scalars)
         if len(encoder.queue) > encoder.attention:
             self.attend()
+
+    def _begin_run(self, run: str) -> None:
+        """Programs look for the file once their first call has returned."""
+        self._fresh = False
+        if _can_wait() and not self.encoder.synchronous():
+            self._storer.begin_run(run)
+
+    def event_file(self, run: str) -> str | None:
+        """The name of the run's latest file, with all that was logged. It is made if need be."""
+        self.store_all()
+        if run not in self._storer.store.newest:
+            self.encoder.queue.append(Records(run, b"", 0))
+            self.store_all()
+        return self._storer.store.newest.get(run)
+
+    def store_all(self) -> bool:
+        """Wait until all is stored, even where events are gathered. Say whether that worked."""
+        return self._settle(closing=False) and not self._storer.trouble
 
     def attend(self) -> None:
         """See that what was queued gets written, and wait if the backlog is full."""
@@ -90,6 +122,8 @@ class Pipeline:
             self._settle(closing=False, last_try=self._brief_try() if strict else None)
         if strict and (cause := self._storer.outage()):
             raise OSError(self._complaint(cause))
+        if strict and (trouble := self._storer.trouble):
+            raise OSError(trouble)
 
     def close(self, strict: bool = False) -> None:
         """Store all that was logged, and give up files, threads and buffers."""
@@ -97,6 +131,8 @@ class Pipeline:
             self.encoder.worker.join(TICK / 4)
             self._storer.worker.join(TICK / 4)
             dismiss_helpers()
+            if strict and (trouble := self._storer.trouble):
+                raise OSError(trouble)
         elif _can_wait() and (cause := self._storer.outage()):
             if strict:
                 raise OSError(self._complaint(cause))
@@ -105,13 +141,13 @@ class Pipeline:
     def drain(self) -> bool:
         """Before the process ends, store all that was logged. Say whether that worked."""
         patience = _BRIEF_TRY_SECONDS if self._storer.stalled() else self.destination.timeout
-        return self._settle(closing=False, last_try=patience)
+        return self._settle(closing=False, last_try=patience) and not self._storer.trouble
 
     def _brief_try(self) -> float:
         return 0.0 if self._storer.stalled() else _BRIEF_TRY_SECONDS
 
     def _complaint(self, cause: str) -> str:
-        return f"cannot write to {self.destination.root} ({cause}): {self._storer.outbox.losses()}"
+        return f"cannot write to {self.destination.root} ({cause}): {self._storer.losses()}"
 
     def _settle(self, closing: bool, last_try: float | None = None) -> bool:
         """Wait until all is stored or there is an outage, and say whether all is stored.
@@ -121,13 +157,15 @@ class Pipeline:
         """
         encoder, storer = self.encoder, self._storer
         done = (Phase.CLOSED,) if closing else (Phase.CLOSED, Phase.OPEN)
-        if not encoder.queue and encoder.phase in done and not storer.outbox.nbytes():
+        insists = last_try is not None
+        is_empty = not encoder.queue and encoder.phase in done and not storer.outbox.nbytes()
+        if is_empty and not (insists and (storer.trouble or storer.status.failure)):
             return _can_wait()
         known = storer.outage()
-        if known and last_try is None:
+        if known and not insists:
             encoder.worker.wake()
             return False
-        barrier, deadline = Barrier(closing), None
+        barrier, deadline = Barrier(closing, insists), None
         encoder.queue.append(barrier)
         encoder.worker.wake()
         while _can_wait():

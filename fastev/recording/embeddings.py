@@ -29,15 +29,16 @@ def log_embedding(
     if vectors.ndim != 2 or not vectors.size:
         raise ValueError(f"mat must have a row of features for each point, got {describe(mat)}")
     table = b"" if metadata is None else _table(metadata, header, len(vectors))
-    arrays = [vectors] if images is None else [vectors, _thumbnails(images, len(vectors))]
+    arrays = [] if images is None else [_thumbnails(images, len(vectors))]
     folder = f"{stamp.step:05}/{directory_name(tag.replace('%', '%25'))}"
+    tsv = projector.VectorsTsv(vectors)
 
-    def build(vectors: Array, thumbnails: Array | None = None) -> Iterator[Output]:
-        if not np.isfinite(vectors).all():
+    def build(thumbnails: Array | None = None) -> Iterator[Output]:
+        if not tsv.is_finite():
             recorder.warn_once(f"{tag!r} holds NaN or infinity, which the projector cannot place")
         entry = ProjectorConfig.Embedding(tensor_name=projector.tensor_name(tag, stamp.step))
         entry.tensor_path = f"{folder}/tensors.tsv"
-        yield Asset(entry.tensor_path, projector.vectors_tsv(vectors))
+        yield Asset(entry.tensor_path, tsv)
         if table:
             entry.metadata_path = f"{folder}/metadata.tsv"
             yield Asset(entry.metadata_path, table)
@@ -49,7 +50,15 @@ def log_embedding(
         yield Asset(projector.CONFIG, projector.config_text(entry), projector.merged_config)
         yield Event()  # TensorBoard looks for the config only where there is an event file.
 
-    recorder.defer_arrays(tag, build, arrays, stamp, len(table))
+    nbytes, stored = len(tsv) + len(table), False
+    if copied := recorder.pipeline.has_room(nbytes):
+        tsv.copy_vectors()
+    try:  # With no room for a copy, the caller waits while its own array is written.
+        recorder.defer_arrays(tag, build, arrays, stamp, nbytes)
+        stored = not copied and recorder.pipeline.store_all()
+    finally:
+        if not (copied or stored):
+            tsv.copy_vectors()
     if not recorder.first_time(("embedding", folder)):
         recorder.warn_once(
             f"an embedding {tag!r} replaces an earlier one; give each a global_step of its own"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from google.protobuf import text_format
@@ -14,14 +15,44 @@ from fastev.arrays import Array
 CONFIG = "projector_config.pbtxt"
 
 _ONE_LINE = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
+_PIECE = 1 << 14  # Values.
+_CONFIGS_KEPT = 8
 _BLANK = re.compile(r"[\s\ufeff]*")
 
 
-def vectors_tsv(vectors: Array) -> bytes:
-    """The projector reads float32, and nine digits give each one back exactly."""
-    line = b"\t".join([b"%.9g"] * vectors.shape[1]) + b"\n"
+class VectorsTsv:
+    """A line for each row, in pieces. The text is three times the size of the float32 values.
+
+    The projector reads float32, and nine digits give each one back exactly.
+    """
+
+    def __init__(self, vectors: Array) -> None:
+        self._vectors = vectors
+
+    def __len__(self) -> int:
+        """The bytes of memory that it holds once it has its own copy."""
+        return 4 * self._vectors.size
+
+    def copy_vectors(self) -> None:
+        """From now on the given array may change. A reader may be under way."""
+        self._vectors = _float32(self._vectors)
+
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(_float32([self._vectors.min(), self._vectors.max()])).all())
+
+    def __iter__(self) -> Iterator[bytes]:
+        count, width = self._vectors.shape
+        rows = max(_PIECE // width, 1)
+        for top, left in itertools.product(range(0, count, rows), range(0, width, _PIECE)):
+            block = _float32(self._vectors[top : top + rows, left : left + _PIECE])
+            line = b"\t".join([b"%.9g"] * block.shape[1])
+            line += b"\n" if left + _PIECE >= width else b"\t"
+            yield (line * len(block)) % tuple(block.ravel().tolist())
+
+
+def _float32(values: Array | list[float]) -> Array:
     with np.errstate(over="ignore"):
-        return b"".join([line % tuple(row.astype(np.float32).tolist()) for row in vectors])
+        return np.array(values, np.float32)
 
 
 def metadata_tsv(rows: Sequence[Sequence[str]]) -> bytes:
@@ -40,16 +71,50 @@ def config_text(embedding: ProjectorConfig.Embedding) -> bytes:
     return _text(ProjectorConfig(embeddings=[embedding]))
 
 
+class _Config:
+    """A config as the text of each entry, since parsing it all for each new one is quadratic."""
+
+    def __init__(self, text: bytes) -> None:
+        config = text_format.Parse(text, ProjectorConfig())
+        self._entries: dict[int, bytes] = {}
+        self._numbers = itertools.count()
+        self._having: dict[tuple[str, str], list[int]] = {}  # By name and by file.
+        for entry in config.embeddings:
+            self._append(entry)
+        del config.embeddings[:]
+        self._settings = _text(config)
+
+    def add(self, text: bytes) -> None:
+        for entry in text_format.Parse(text, ProjectorConfig()).embeddings:
+            for key in _keys(entry):
+                for number in self._having.pop(key, ()):
+                    self._entries.pop(number, None)
+            self._append(entry)
+
+    def text(self) -> bytes:
+        return b"".join([self._settings, *self._entries.values()])
+
+    def _append(self, entry: ProjectorConfig.Embedding) -> None:
+        self._entries[number := next(self._numbers)] = config_text(entry)
+        for key in _keys(entry):
+            self._having.setdefault(key, []).append(number)
+
+
+def _keys(entry: ProjectorConfig.Embedding) -> list[tuple[str, str]]:
+    return [("name", entry.tensor_name), ("file", entry.tensor_path)]
+
+
+_parsed: dict[bytes, _Config] = {}  # The last results. One belongs to the thread that pops it.
+
+
 def merged_config(current: bytes, added: bytes) -> bytes:
     """`current` with the entries of `added`, which replace those for the same name or file."""
-    config, new = (text_format.Parse(text, ProjectorConfig()) for text in (current, added))
-    for entry in new.embeddings:
-        for index in reversed(range(len(config.embeddings))):
-            old = config.embeddings[index]
-            if old.tensor_name == entry.tensor_name or old.tensor_path == entry.tensor_path:
-                del config.embeddings[index]
-        config.embeddings.append(entry)
-    return _text(config)
+    config = _parsed.pop(current, None) or _Config(current)
+    config.add(added)
+    _parsed[text := config.text()] = config
+    for old in list(_parsed.copy())[:-_CONFIGS_KEPT]:
+        _parsed.pop(old, None)
+    return text
 
 
 def _text(config: ProjectorConfig) -> bytes:

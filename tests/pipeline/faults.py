@@ -1,6 +1,7 @@
 """Real storage faults for the current process. Import this in a script that a test runs."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import resource
@@ -29,15 +30,39 @@ def limit_file_size(size=None):
     resource.setrlimit(resource.RLIMIT_FSIZE, (most if size is None else size, most))
 
 
-def event_file():
-    """The descriptor and path of the one open event file."""
+def open_event_files():
+    """The descriptor and path of each."""
     found = []
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             if "tfevents" in (path := os.readlink(f"/proc/self/fd/{name}")):
                 found.append((int(name), path))
-    [only] = found
+    return found
+
+
+def event_file():
+    [only] = open_event_files()
     return only
+
+
+def lack(*features, code=errno.EPERM):
+    """Refuse to "append" to a file, "overwrite", "rename" or "delete" one, as mounts do."""
+
+    def audit(event, arguments):
+        feature = {"os.rename": "rename", "os.remove": "delete"}.get(event)
+        if event == "open" and str(arguments[0]).startswith(run) and os.path.exists(arguments[0]):
+            feature = {"a": "append", "w": "overwrite"}.get((arguments[1] or " ")[0])
+        if feature in features:
+            raise OSError(code, os.strerror(code))
+
+    sys.addaudithook(audit)
+
+
+def fail_upload(keep):
+    """Closing the event file fails, and only its first bytes arrive. With None it is not there."""
+    descriptor, path = event_file()
+    os.unlink(path) if keep is None else os.truncate(path, keep)
+    os.close(descriptor)
 
 
 def redirect(device):

@@ -235,6 +235,18 @@ def test_silent_storage_hangs_neither_training_nor_exit(tmp_path):
     assert steps(tmp_path) == [0]
 
 
+def test_the_first_call_does_not_wait_for_silent_storage(tmp_path):
+    code = """
+        answering = threading.Event()
+        sys.addaudithook(lambda event, args: "tfevents" in str(args[:1]) and answering.wait())
+        writer = SummaryWriter(run, storage_timeout=1000)
+        log(writer, range(3))
+        answering.set()
+    """
+    script(tmp_path, code, timeout=60)
+    assert steps(tmp_path) == [0, 1, 2]
+
+
 def test_an_outstanding_write_is_never_issued_again(tmp_path):
     script(tmp_path, STALLED, "stall.end()")
     assert steps(tmp_path) == list(range(30))

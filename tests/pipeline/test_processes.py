@@ -9,6 +9,7 @@ import pytest
 
 from fastev import SummaryWriter
 from tests import readers
+from tests.integrations.programs import launch
 from tests.pipeline.scripts import script, source, steps
 
 
@@ -113,6 +114,86 @@ def test_pool_workers_lose_nothing_when_they_are_terminated(tmp_path, method, ho
         tmp_path / "main.py",
     )
     assert sorted(steps(tmp_path / "run")) == list(range(20))
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        "multiprocessing.get_context('fork').Pool(2)",
+        "multiprocessing.get_context('fork').Pool(2, own_writer)",
+        "multiprocessing.get_context('spawn').Pool(2)",
+        "multiprocessing.get_context('forkserver').Pool(2, own_writer, maxtasksperchild=2)",
+        "concurrent.futures.ProcessPoolExecutor(2)",
+    ],
+)
+def test_a_worker_with_its_own_writer_has_stored_all_when_its_task_ends(tmp_path, pool):
+    code = f"""
+        import concurrent.futures, functools, multiprocessing
+        from tests.pipeline.scripts import steps
+
+        @functools.cache
+        def own_writer():
+            return SummaryWriter(run)
+
+        def task(first):
+            log(own_writer(), range(first, first + 5))
+
+        if __name__ == "__main__":
+            with {pool} as pool:
+                list(pool.map(task, range(0, 30, 5)))
+                assert sorted(steps(run)) == list(range(30))
+    """
+    (tmp_path / "main.py").write_text(source(code))
+    launch(tmp_path / "main.py", tmp_path / "run", cwd=tmp_path)
+    assert sorted(steps(tmp_path / "run")) == list(range(30))
+
+
+def test_a_workers_own_writer_does_not_wait_within_a_task(tmp_path):
+    code = """
+        import multiprocessing
+
+        def task(_):
+            writer = SummaryWriter(run)
+            log(writer, [0])
+            writer.flush()
+            stall = Stall()
+            log(writer, range(1, 10))
+            threading.Thread(target=stall.end).start()
+
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.map_async(task, [0]).get(20)
+    """
+    script(tmp_path, code)
+
+
+def test_a_forked_child_keeps_no_event_file_open(tmp_path):
+    code = """
+        import gc
+        gc.disable()
+        writer = SummaryWriter(run)
+        log(writer, [0])
+        writer.flush()
+        if not (pid := os.fork()):
+            os._exit(len(open_event_files()))
+        assert os.waitpid(pid, 0)[1] == 0 and event_file()
+    """
+    script(tmp_path, code)
+
+
+def test_a_fork_while_an_embedding_is_written(tmp_path):
+    code = """
+        import gc
+        writer = SummaryWriter(run)
+        writer.add_embedding(np.full((3000, 1000), 0.5))
+        until(lambda: os.path.exists(f"{run}/00000/default/tensors.tsv"))
+        if not (pid := os.fork()):
+            gc.collect()
+            sys.exit()
+        assert os.waitpid(pid, 0)[1] == 0
+    """
+    script(tmp_path, code)
+    line = b"\t".join([b"0.5"] * 1000) + b"\n"
+    assert (tmp_path / "00000/default/tensors.tsv").read_bytes() == line * 3000
 
 
 @pytest.mark.parametrize(

@@ -24,10 +24,17 @@ class S3:
         self.app = DomainDispatcherApplication(create_backend_app)
         self.mode = "up"
         self.uploads = []
+        self.refusal = None  # Gives the status with which to refuse a request, if any.
         self.answering = threading.Event()
         self.answering.set()
 
     def __call__(self, environ, start_response):
+        size = int(environ.get("CONTENT_LENGTH") or 0)
+        request = environ["REQUEST_METHOD"], environ["PATH_INFO"], size
+        if self.refusal and (status := self.refusal(*request)):
+            body = f"<Error><Code>{status[4:]}</Code></Error>".encode()
+            start_response(status, [("Content-Length", str(len(body)))])
+            return [body]
         if environ["REQUEST_METHOD"] == "PUT" and "tfevents" in environ["PATH_INFO"]:
             mode = self.mode
             self.uploads.append(environ["PATH_INFO"])
@@ -40,6 +47,7 @@ class S3:
         return self.app(environ, start_response)
 
     def objects(self):
+        self.refusal = None
         return [
             o["Key"] for o in self.client.list_objects_v2(Bucket=self.bucket).get("Contents", [])
         ]
@@ -79,6 +87,7 @@ def server():
 @pytest.fixture
 def s3(server):
     server.mode, server.uploads, server.bucket = "up", [], uuid.uuid4().hex
+    server.refusal = None
     server.client.create_bucket(Bucket=server.bucket)
     server.url = f"s3://{server.bucket}/run"
     return server
@@ -198,6 +207,77 @@ def test_resuming_purges(s3):
             for step in points:
                 writer.add_scalar("a", step, step)
     assert [point.step for point in readers.accumulator(s3.url).Scalars("a")] == list(range(7))
+
+
+DENIED = "403 AccessDenied"
+
+
+@pytest.mark.parametrize("allowed", [("PUT", "POST", "GET", "HEAD"), ("PUT", "POST")])
+def test_credentials_for_one_prefix_are_enough(s3, tmp_path, allowed):
+    inside = f"/{s3.bucket}/run/"
+    s3.refusal = lambda method, path, _: not (method in allowed and inside in path) and DENIED
+    with SummaryWriter(s3.url, purge_step=0, flush_secs=0) as writer:
+        for step in range(2):
+            writer.add_scalar("a", 1, step)
+            writer.add_scalars("loss", {"x": 1}, step)
+            writer.add_embedding(np.eye(2), global_step=step)
+            writer.flush()
+    with pytest.raises(PermissionError):
+        SummaryWriter(f"s3://{s3.bucket}/other")
+    run = s3.download(tmp_path)
+    assert steps(run) == steps(run / "loss_x", "loss") == [0, 1]
+    assert (run / "projector_config.pbtxt").read_text().count("tensors.tsv") == 2
+
+
+@pytest.mark.parametrize(
+    ("refusal", "call", "name"),
+    [
+        (lambda _, path, size: ".tsv" in path and DENIED, "add_embedding", "default"),
+        (lambda _, path, size: "loss_x" in path and DENIED, "add_scalars", "loss_x"),
+        (lambda _, path, size: "loss_x" in path and "400 KeyTooLongError", "add_scalars", "loss_x"),
+        (lambda _, path, size: size > 8 << 20 and "400 EntityTooLarge", "add_tensor", "big"),
+    ],
+)
+def test_an_object_that_is_refused_holds_back_no_other(s3, tmp_path, refusal, call, name):
+    arguments = {
+        "add_embedding": [np.eye(2)],
+        "add_scalars": ["loss", {"x": 1}],
+        "add_tensor": ["big", np.zeros(9 << 17)],
+    }
+    with pytest.warns(UserWarning) as caught, SummaryWriter(s3.url, flush_secs=0) as writer:
+        s3.refusal = refusal
+        getattr(writer, call)(*arguments[call])
+        for step in range(3):
+            writer.add_scalar("a", 1, step)
+            writer.flush()
+    first, last = (str(each.message) for each in caught if each.filename == "fastev")
+    assert repr(name) in first and "1 events could not be stored" in last
+    assert steps(s3.download(tmp_path)) == [0, 1, 2]
+
+
+def test_a_large_embedding_goes_up_in_parts(s3, tmp_path):
+    vectors = np.random.default_rng(0).standard_normal((1000, 1000), np.float32)
+    with SummaryWriter(s3.url) as writer:
+        writer.add_embedding(vectors)
+    stored = np.loadtxt(s3.download(tmp_path) / "00000/default/tensors.tsv", np.float32)
+    assert np.array_equal(stored, vectors)
+
+
+def test_a_pool_worker_uploads_once_for_each_task(s3, tmp_path):
+    code = """
+        import multiprocessing
+        kept = []
+
+        def task(first):
+            kept.append(SummaryWriter(run))
+            log(kept[-1], range(first, first + 10))
+
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            pool.map(task, [0, 10, 20])
+    """
+    script(s3.url, code)
+    assert len(s3.objects()) == 3
+    assert sorted(steps(s3.download(tmp_path))) == list(range(30))
 
 
 def test_an_unknown_scheme_raises_at_construction():

@@ -1,3 +1,6 @@
+import random
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +12,7 @@ from tensorboard.plugins.projector.projector_plugin import _read_tensor_tsv_file
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 import fastev
+from tests.readers import eventually, scalars
 
 rng = np.random.default_rng(3)
 
@@ -107,3 +111,67 @@ def test_what_the_projector_would_hide_warns(ours):
         ours(lambda w: [w.add_embedding(np.eye(2)) for _ in range(2)])
     with pytest.warns(UserWarning, match="NaN or infinity"):
         ours(lambda w: w.add_embedding([[np.nan]]))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (40_000, 1), (3, 16_384), (2, 16_385), (1, 40_000)])
+def test_any_shape_is_written_whole(ours, shape):
+    mat = rng.standard_normal(shape[::-1]).T
+    run = ours(lambda w: w.add_embedding(mat))
+    assert np.array_equal(vectors(run, config(run).embeddings[0]), mat.astype(np.float32))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_config_lists_the_last_of_each_name_whoever_wrote_it(tmp_path, seed):
+    choose, expected = random.Random(seed).choice, {}
+    for size in range(1, 30):
+        with fastev.SummaryWriter(tmp_path) as writer:
+            for step in {choose(range(6)) for _ in range(3)}:
+                writer.add_embedding(
+                    np.ones((size, 1)), global_step=step, tag=(tag := choose("aé"))
+                )
+                expected[f"{tag}:{step:05}"] = size
+        if choose([False, False, True]):
+            with (tmp_path / "projector_config.pbtxt").open("a") as file:
+                file.write("# Another program's remark\n")
+    found = [(e.tensor_name, len(vectors(tmp_path, e))) for e in config(tmp_path).embeddings]
+    assert sorted(found) == sorted(expected.items())
+
+
+@pytest.mark.parametrize("between", ["flush", "close", "get_logdir"])
+def test_each_entry_of_the_config_is_parsed_once(tmp_path, monkeypatch, between):
+    parsed, parse = [], text_format.Parse
+    monkeypatch.setattr(text_format, "Parse", lambda x, to: parsed.append(x) or parse(x, to))
+    with fastev.SummaryWriter(tmp_path) as first, fastev.SummaryWriter(tmp_path) as second:
+        for step in range(60):
+            (writer := [first, second][step % 2]).add_embedding(np.eye(2), global_step=step)
+            getattr(writer, between)()
+    assert b"".join(parsed).count(b"tensor_name") == len(config(tmp_path).embeddings) == 60
+
+
+@pytest.mark.parametrize(("bound", "count"), [(8 << 20, 1), (8 << 20, 2), (2 << 20, 1)])
+def test_large_embeddings_stay_within_the_bound(tmp_path, bound, count):
+    mat = np.empty((2500, 512), np.float32)
+    with fastev.SummaryWriter(tmp_path, max_pending_bytes=bound) as writer:
+        writer.add_embedding([[0]], tag="warm")
+        tracemalloc.start()
+        try:
+            for step in range(count):
+                mat[:] = step + 0.123
+                writer.add_embedding(mat, global_step=step)
+            mat[:] = -1
+            writer.flush()
+            assert tracemalloc.get_traced_memory()[1] < bound
+        finally:
+            tracemalloc.stop()
+    for step, entry in enumerate(config(tmp_path).embeddings[1:]):
+        assert np.array_equal(vectors(tmp_path, entry), np.full_like(mat, step + 0.123))
+
+
+def test_scalars_do_not_wait_for_a_large_embedding(tmp_path):
+    with fastev.SummaryWriter(tmp_path) as writer:
+        writer.add_embedding(rng.standard_normal((20_000, 512), np.float32))
+        eventually((tmp_path / "00000/default/tensors.tsv").exists)
+        writer.add_scalar("a", 1, 1)
+        eventually(lambda: scalars(tmp_path))
+        assert not (tmp_path / "projector_config.pbtxt").exists()
+    assert len(config(tmp_path).embeddings) == 1
