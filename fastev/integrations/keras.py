@@ -24,6 +24,9 @@ __all__ = ["TensorBoard"]
 
 _Logs = Mapping[str, Any] | None
 
+_batches_before: dict[str, dict[int, int]] = {}
+"""For each directory, how many batches came before each epoch. A new callback goes on from it."""
+
 
 class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
     """Logs `fit` and `evaluate` to the runs `train` and `validation` in `log_dir`.
@@ -75,8 +78,9 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
         self._profiling = contextlib.ExitStack()
         self._profiler_step: Callable[[], None] | None = None
         self._probe: Any = None
-        self._fitting = False
-        self._batch = self._epoch_first_iteration = 0
+        self._fitting = self._has_history = False
+        self._batch = self._epoch_first_iteration = 0  # `_batch` counts those of this `fit`.
+        self._earlier_batches = 0
         self._batch_began = self._epoch_began = 0.0
 
     def _check_arguments(self) -> None:
@@ -95,6 +99,7 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
     def set_model(self, model: Any) -> None:
         self._finish()  # Keras does not tell its callbacks when a `fit` is interrupted.
         super().set_model(model)
+        self._has_history = "://" in self.log_dir or os.path.isdir(self._path("train"))
         if self.write_graph and isinstance(self.model, keras.Function | keras.Sequential):
             outlet = Outlet(self._writer("train"))
             with self._surviving("the model's graph"):
@@ -115,6 +120,8 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
         self._finish()
 
     def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
+        if not self._batch:
+            self._earlier_batches = self._count_batches_before(epoch)
         if self.write_steps_per_second:
             self._epoch_first_iteration = self._iterations()
             self._epoch_began = time.perf_counter()
@@ -122,6 +129,8 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
             self._probe.begin_epoch()
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
+        if isinstance(self.update_freq, int):
+            self._batches_before[epoch + 1] = self._earlier_batches + self._batch
         if logs:
             train = {name: value for name, value in logs.items() if not name.startswith("val_")}
             validation = {name[4:]: value for name, value in logs.items() if name not in train}
@@ -152,11 +161,12 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
         self._batch_began = time.perf_counter()
 
     def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
-        if isinstance(self.update_freq, int) and self._batch % self.update_freq == 0:
+        step = self._earlier_batches + self._batch
+        if isinstance(self.update_freq, int) and step % self.update_freq == 0:
             scalars = dict(logs or {})
             if self.write_steps_per_second:
                 scalars["steps_per_second"] = 1 / (time.perf_counter() - self._batch_began)
-            self._log_scalars("train", "batch_{}", scalars, self._batch)
+            self._log_scalars("train", "batch_{}", scalars, step)
         if self._profiler_step is not None:
             with self._surviving("the profile"):
                 self._profiler_step()
@@ -172,6 +182,24 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
     def on_predict_end(self, logs: _Logs = None) -> None:
         if not self._fitting:
             self._finish()
+
+    @property
+    def _batches_before(self) -> dict[int, int]:
+        where = self.log_dir if "://" in self.log_dir else os.path.realpath(self.log_dir)
+        return _batches_before.setdefault(where, {})
+
+    def _count_batches_before(self, epoch: int) -> int:
+        """A `fit` that goes on from `initial_epoch` must not log the earlier steps again."""
+        if not (epoch and isinstance(self.update_freq, int)):
+            return 0
+        if self._has_history and epoch in self._batches_before:
+            return self._batches_before[epoch]
+        updates = self._iterations()  # 0 after a new `compile`, or if only weights were loaded.
+        if not (updates or self._has_history):
+            return 0
+        together = getattr(self.model, "steps_per_execution", None) or 1
+        steps = (self.params or {}).get("steps") or 0
+        return max(epoch * -(-steps // together), updates // together)
 
     def _writer(self, run: str) -> SummaryWriter:
         if run not in self._writers:
@@ -297,11 +325,22 @@ def _learning_rates(optimizer: Any) -> dict[str, float]:
 def _read_labels(path: str, count: int) -> dict[str, Any]:
     """`add_embedding`'s arguments for a projector's TSV file. Several columns have a header."""
     opener = require("fsspec", "remote", f"reading {path}").open if "://" in path else open
-    with opener(path, "rt", encoding="utf-8") as file:
+    with opener(path, "rt", encoding="utf-8-sig") as file:
         rows = [line.rstrip("\r\n").split("\t") for line in file]
     header = rows.pop(0) if rows and len(rows[0]) > 1 else None
     while len(rows) > count and rows[-1] == [""]:
         rows.pop()
     if len(rows) != count:
-        raise ValueError(f"{path} has {len(rows)} labels for {count} vectors")
+        raise ValueError(f"{path} has {len(rows)} labels for {count} vectors{_separator(rows)}")
     return {"metadata": rows if header else [row[0] for row in rows], "metadata_header": header}
+
+
+def _separator(rows: list[list[str]]) -> str:
+    """Advice for a table that was saved without tabs, so that its header counts as a label."""
+    lines = [row[0] for row in rows if row != [""]]
+    for mark, name in {";": "semicolons", ",": "commas", "|": "bars"}.items():
+        if lines and all(mark in line for line in lines):
+            return (
+                f"; its columns are separated by {name} ({mark!r}), but the separator must be a tab"
+            )
+    return ""

@@ -112,6 +112,39 @@ def test_runs_and_scalars_are_the_stock_callbacks(tmp_path, update_freq, loss_sc
     assert make_ndarray(graphs[0].tensor) == make_ndarray(graphs[1].tensor)
 
 
+@pytest.mark.parametrize("update_freq", [1, 2])
+@pytest.mark.parametrize("between", ["nothing", "compile", "new model", "moved directory"])
+def test_batch_steps_go_on_from_initial_epoch(tmp_path, between, update_freq):
+    model, run = small_model(), tmp_path / "first"
+    fit(model, callback := TensorBoard(run, update_freq=update_freq), epochs=2)
+    if between == "moved directory":  # All that another process would have.
+        run = run.rename(tmp_path / "second")
+    if between == "compile":
+        model.compile("adam", "mse")
+    elif between != "nothing":
+        model, callback = small_model(), TensorBoard(run, update_freq=update_freq)
+    fit(model, callback, epochs=4, initial_epoch=2)
+    found = [step for step, _ in curves(run / "train")["batch_loss"]]
+    assert found == list(range(update_freq, 13, update_freq))
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_batch_steps_go_on_with_another_batch_size(tmp_path, moved):
+    model, run = small_model(), tmp_path / "first"
+    fit(model, TensorBoard(run, update_freq=1), epochs=2)
+    run = run.rename(tmp_path / "second") if moved else run
+    model.fit(X, Y, 24, 4, verbose=0, callbacks=[TensorBoard(run, update_freq=1)], initial_epoch=2)
+    assert [step for step, _ in curves(run / "train")["batch_loss"]] == list(range(1, 9))
+
+
+@pytest.mark.parametrize(("mark", "name"), [(",", "commas"), (";", "semicolons")])
+def test_metadata_with_another_separator_is_said_to_need_tabs(tmp_path, mark, name):
+    (tmp_path / "words.csv").write_text("word|share\ncat|0,5\ndog|0,5\n".replace("|", mark))
+    model = keras.Sequential([keras.Input((1,)), layers.Embedding(2, 2)])
+    with pytest.warns(UserWarning, match=f"separated by {name}.*must be a tab"):
+        log_weights(model, tmp_path, embeddings_freq=1, embeddings_metadata="words.csv")
+
+
 def test_every_weight_of_three_subclassed_sub_models(tmp_path):
     model = Forecaster()
     model.compile("sgd", "mse")
