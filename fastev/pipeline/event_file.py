@@ -35,6 +35,7 @@ class EventFile:
         self._made = False
         self._reopened = False
         self._closing_failed = False
+        self._size_lags = False  # Some mounts count what was written only once it is closed.
         self._stream: io.FileIO | None = None
 
     @property
@@ -43,10 +44,12 @@ class EventFile:
 
     def append(self, records: bytes, close: bool) -> None:
         """After an `OSError`, the next call must have the same records."""
-        records, arrived = records[self._skip :], self._arrived()
-        if arrived < len(self.recent) and self._stream:  # A mount may count it only once closed.
-            self.failed = not self.release()
+        trusted = self._size_lags and self._stream and not close
+        records, arrived = records[self._skip :], len(self.recent) if trusted else self._arrived()
+        if arrived < len(self.recent) and self._stream:
+            self.failed = self._closing_failed = not self.release()
             arrived = self._arrived()
+            self._size_lags = arrived == len(self.recent)
         if self.failed or not self._made:
             if not 0 <= arrived <= len(self.recent) + len(records):
                 raise Changed
@@ -57,15 +60,15 @@ class EventFile:
             raise Changed
         self.failed = True
         try:
-            stream = self._stream or self._open()
             while missing:
-                missing = missing[stream.write(missing) :]
+                missing = missing[(self._stream or self._open()).write(missing) :]
         except OSError:
             self.release()
             raise
         if close or self._closing_failed:  # Until that works again, each write has to prove itself.
-            self._stream, self._closing_failed = None, True
-            stream.close()
+            stream, self._stream, self._closing_failed = self._stream, None, True
+            if stream:
+                stream.close()
             self._closing_failed = False
             self._closed_size += len(self.recent) + len(records)
             self.recent = bytearray()
@@ -97,7 +100,9 @@ class EventFile:
         with contextlib.suppress(OSError):  # Readers pass over a torn record at the end.
             self._cut(whole)
         skip = self._skip + max(whole - len(self.recent), 0)
-        return EventFile(path, header + self.recent[whole:], skip)
+        file = EventFile(path, header + self.recent[whole:], skip)
+        file._size_lags = self._size_lags
+        return file
 
     def take_back(self) -> bool:
         """Remove the records that ran out of room, if that makes room for others.

@@ -49,18 +49,17 @@ def _children() -> list[Any]:
 
 
 def _hook_results() -> None:
-    """Pools and executors start a worker with a `SimpleQueue` for its results.
+    """Pools and executors start a worker with a queue for its results, which has no buffer.
 
     Its `put` is bound by now, so the hook goes on its connection. If these private names are
     missing, a terminated worker loses its last moments as any killed process does.
     """
     for process in _children():
         for given in getattr(process, "_args", ()):
-            pipe = (
-                getattr(given, "_writer", None) if type(given).__name__ == "SimpleQueue" else None
-            )
-            if pipe is not None and "send_bytes" not in vars(pipe):
-                pipe.send_bytes = functools.partial(_store_then, pipe.send_bytes)
+            if type(given).__name__.endswith("Queue") and not hasattr(given, "_buffer"):
+                pipe: Any = getattr(given, "_writer", None)
+                if hasattr(pipe, "send_bytes") and "send_bytes" not in vars(pipe):
+                    pipe.send_bytes = functools.partial(_store_then, pipe.send_bytes)
 
 
 def _store_then(send: Callable[..., None], *args: Any, **kwargs: Any) -> None:

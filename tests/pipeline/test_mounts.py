@@ -101,6 +101,27 @@ def test_what_a_failed_close_lost_is_written_again(tmp_path, lacks, keep, then):
     assert steps(tmp_path) == list(range(30))
 
 
+@pytest.mark.parametrize("lacks", [(), ("append",)], ids=str)
+def test_a_size_that_shows_only_after_a_close_costs_no_file_for_each_write(tmp_path, lacks):
+    code = f"""
+        def stat(path, *args, real=os.stat, **kwargs):
+            found = real(path, *args, **kwargs)
+            is_open = any(path == name for _, name in open_event_files())
+            return os.stat_result([*found[:6], 0, *found[7:]]) if is_open else found
+
+        os.stat = stat
+        lack(*{lacks})
+        with SummaryWriter(run) as writer:
+            for step in range(20):
+                log(writer, [step])
+                writer.flush()
+        assert not said, said
+    """
+    script(tmp_path, code)
+    assert steps(tmp_path) == list(range(20))
+    assert len(readers.event_files(tmp_path)) == 1 + len(lacks)
+
+
 def test_a_run_goes_on_past_the_largest_size_of_a_file(tmp_path):
     code = """
         limit_file_size(100_000)
