@@ -53,8 +53,8 @@ class SummaryWriter:
         comment: Ends the default directory's name. Unused when `log_dir` is given.
         purge_step: When resuming, hides what earlier writers logged at this step and later.
         max_queue: Has no effect: the backlog is bounded in bytes, by `max_pending_bytes`.
-        flush_secs: For a URL, the longest that events wait to be uploaded. Local files get them
-            within a second, whatever this is.
+        flush_secs: The longest that events wait to be uploaded, or that a file stays open. Local
+            files get them within a second, whatever this is.
         filename_suffix: Ends the name of each event file.
         max_pending_bytes: The most memory that snapshots and unwritten events may take.
         strict: Make `flush` and `close` raise `OSError` in a storage outage, instead of warning.
@@ -63,6 +63,7 @@ class SummaryWriter:
     """
 
     _default_bins: Any = None
+    _run = ""
 
     def __init__(
         self,
@@ -133,7 +134,20 @@ class SummaryWriter:
         return FileWriter(self._recorder, str(self.log_dir), self._strict)
 
     def _get_file_writer(self) -> FileWriter:
+        if not self.file_writer:  # Programs reset it, to make torch's writer reopen.
+            del self.file_writer
         return self.file_writer
+
+    @property
+    def all_writers(self) -> dict[str, FileWriter]:
+        """The `file_writer` of this run and of each curve of `add_scalars`, by directory."""
+        own, runs = self._get_file_writer(), self._recorder.group_runs.copy()
+        writers = {each.get_logdir(): each for each in [own, *map(own.for_run, runs)]}
+        return vars(self).get("all_writers") or writers
+
+    @all_writers.setter
+    def all_writers(self, writers: Any) -> None:
+        vars(self)["all_writers"] = writers
 
     @property
     def default_bins(self) -> Any:
@@ -195,7 +209,7 @@ class SummaryWriter:
         if new_style:
             log_tensor_scalar(self._recorder, tag, scalar_value, when, double_precision)
         else:
-            log_scalars(self._recorder, [("", tag, scalar_value)], when)
+            log_scalars(self._recorder, [(self._run, tag, scalar_value)], when)
 
     def add_metrics(
         self,
@@ -240,11 +254,15 @@ class SummaryWriter:
         """
         from fastev.recording.runs import log_hparams
 
-        with naming("hparams"):
-            when = stamp(global_step)
-        log_hparams(
-            self._recorder, hparam_dict, metric_dict, hparam_domain_discrete, run_name, when
-        )
+        session = hparam_dict, metric_dict, hparam_domain_discrete, run_name
+        log_hparams(self._recorder, *session, global_step, self._sub_writer)
+
+    def _sub_writer(self, run: str) -> SummaryWriter:
+        """A writer for the scalars of a sub-run. It shares this one's pipeline."""
+        sub = object.__new__(SummaryWriter)
+        vars(sub).update(_pipeline=self._pipeline, _recorder=self._recorder, _series={}, _run=run)
+        sub.log_dir, sub._strict = os.path.join(self.log_dir, run), self._strict
+        return sub
 
     def add_histogram(
         self,
@@ -350,7 +368,8 @@ class SummaryWriter:
     ) -> None:
         """Log a grey, RGB or RGBA picture: integers from 0 to 255, or floats from 0 to 1.
 
-        Values outside that range are clipped. `dataformats` is the order of the axes.
+        Values outside that range are clipped. `dataformats` is the order of an array's axes.
+        A pillow image may have any mode.
         """
         from fastev.recording.images import log_images
 
@@ -429,10 +448,13 @@ class SummaryWriter:
         walltime: float | None = None,
     ) -> None:
         """Log a matplotlib figure or a list of them, and close them unless told not to."""
-        from fastev.recording.images import log_figures
+        from fastev.recording.pictures import close_figures, figure_pixels
 
         with naming(tag):
-            log_figures(self._recorder, tag, figure, stamp(global_step, walltime), close)
+            pixels = figure_pixels(figure)
+        self.add_image(tag, pixels, global_step, walltime, dataformats="NCHW"[-pixels.ndim :])
+        if close:
+            close_figures(figure)
 
     def add_video(
         self,
@@ -560,6 +582,9 @@ class SummaryWriter:
         `layout` is `{category: {title: chart}}`, where a chart is `["Multiline", tags]` or
         `["Margin", [value, lower, upper]]`. Multiline tags may be regular expressions.
         """
+        self._add_charts(layout)
+
+    def _add_charts(self, layout: Mapping[str, Mapping[str, Any]]) -> None:
         from fastev.recording.plugins import log_layout
 
         with naming("custom scalars"):
@@ -569,13 +594,13 @@ class SummaryWriter:
         self, tags: Sequence[str], category: str = "default", title: str = "untitled"
     ) -> None:
         """Add a chart with a line for each of these scalars."""
-        self.add_custom_scalars({category: {title: ["Multiline", tags]}})
+        self._add_charts({category: {title: ["Multiline", tags]}})
 
     def add_custom_scalars_marginchart(
         self, tags: Sequence[str], category: str = "default", title: str = "untitled"
     ) -> None:
         """Add a chart of the first scalar, in a band from the second to the third."""
-        self.add_custom_scalars({category: {title: ["Margin", tags]}})
+        self._add_charts({category: {title: ["Margin", tags]}})
 
     def add_mesh(
         self,

@@ -32,6 +32,6 @@ def test_torchs_parameters_come_first_and_new_ones_are_optional_keywords(name):
 def test_the_file_writer_too(tmp_path):
     with SummaryWriter(tmp_path) as ours, TorchWriter(tmp_path) as theirs:
         names = {name for name in vars(type(theirs.file_writer)) if not name.startswith("_")}
-        for name in names - {"reopen"}:  # torch's raises AttributeError.
+        for name in names:
             assert_extends(getattr(ours.file_writer, name), getattr(theirs.file_writer, name))
-        assert {name for name in vars(theirs) if not hasattr(ours, name)} == {"all_writers"}
+        assert not {name for name in vars(theirs) if not hasattr(ours, name)}

@@ -8,6 +8,7 @@ import inspect
 import json
 import os
 import re
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from xml.etree import ElementTree
@@ -22,10 +23,13 @@ from fastev.directories import default_dir
 from fastev.pipeline.destination import Destination
 from fastev.pipeline.pipeline import Pipeline
 from fastev.recording.paths import run_path
+from fastev.recording.plugins import log_mesh
 from fastev.recording.scalars import log_scalars
 from fastev.summaries.scalars import scalar_summary
 
 _Base: Any = writer.SummaryWriter  # The overrides differ from it on purpose.
+# Trackers wrap the methods of both classes. Through `super()` they would see each call twice.
+_plain: Any = types.SimpleNamespace(**vars(_Base))
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -61,9 +65,9 @@ class SummaryWriter(_Base):  # type: ignore[misc]
         where = logdir or log_dir or default_dir(comment)
         options = (max_queue, flush_secs, filename_suffix)
         if write_to_disk:
-            super().__init__(where, comment, purge_step, *options, **kwargs)
+            _plain.__init__(self, where, comment, purge_step, *options, **kwargs)
         else:
-            super().__init__(os.sep, comment, None, *options, **kwargs)  # It exists already.
+            _plain.__init__(self, os.sep, comment, None, *options, **kwargs)  # It exists already.
             self.log_dir = where
             self._connect(Pipeline(_Nowhere(*self._pipeline.destination), None, synchronous=False))
 
@@ -90,7 +94,7 @@ class SummaryWriter(_Base):  # type: ignore[misc]
         summary_description: str = "",
     ) -> None:
         if not (display_name or summary_description):
-            super().add_scalar(_tag(tag), scalar_value, global_step, walltime)
+            _plain.add_scalar(self, _tag(tag), scalar_value, global_step, walltime)
             return
         with naming(tag):
             tag = self._recorder.tag(_tag(tag), "scalar")
@@ -113,6 +117,7 @@ class SummaryWriter(_Base):  # type: ignore[misc]
             runs = {run_path(f"{folder}/{label_text(key)}"): to_float(v) for key, v in given}
         log_scalars(self._recorder, [(run, _tag(folder), v) for run, v in runs.items()], when)
         for run, value in runs.items():
+            self._recorder.group_runs[run] = None
             points = self.scalar_dict.setdefault(os.path.join(self.log_dir, run), [])
             points.append([when.wall_time, None if global_step is None else when.step, value])
 
@@ -129,8 +134,12 @@ class SummaryWriter(_Base):  # type: ignore[misc]
         name: str | None = None,
         global_step: int | None = None,
     ) -> None:
-        metrics = {_tag(tag): value for tag, value in items(metric_dict, "metric_dict")}
-        super().add_hparams(hparam_dict, metrics, run_name=name, global_step=global_step)
+        _plain.add_hparams(self, hparam_dict, metric_dict, None, name, global_step)
+
+    def _sub_writer(self, run: str) -> SummaryWriter:
+        sub: SummaryWriter = super()._sub_writer(run)
+        sub.__class__, sub._defaults = SummaryWriter, {}
+        return sub
 
     def add_histogram(
         self,
@@ -141,7 +150,7 @@ class SummaryWriter(_Base):  # type: ignore[misc]
         walltime: float | None = None,
         max_bins: int | None = None,
     ) -> None:
-        super().add_histogram(_tag(tag), values, global_step, bins, walltime, max_bins)
+        _plain.add_histogram(self, _tag(tag), values, global_step, bins, walltime, max_bins)
 
     def add_image(
         self,
@@ -151,7 +160,7 @@ class SummaryWriter(_Base):  # type: ignore[misc]
         walltime: float | None = None,
         dataformats: str = "CHW",
     ) -> None:
-        super().add_image(_tag(tag), img_tensor, global_step, walltime, dataformats)
+        _plain.add_image(self, _tag(tag), img_tensor, global_step, walltime, dataformats)
 
     def add_images(
         self,
@@ -163,7 +172,7 @@ class SummaryWriter(_Base):  # type: ignore[misc]
     ) -> None:
         if isinstance(img_tensor, list) and "N" not in dataformats.upper():
             dataformats = "N" + dataformats  # For a list it describes one image.
-        super().add_images(_tag(tag), img_tensor, global_step, walltime, dataformats)
+        _plain.add_images(self, _tag(tag), img_tensor, global_step, walltime, dataformats)
 
     def add_image_with_boxes(
         self,
@@ -177,17 +186,9 @@ class SummaryWriter(_Base):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         options = {"dataformats": dataformats, "labels": labels, **kwargs}
-        super().add_image_with_boxes(tag, img_tensor, box_tensor, global_step, walltime, **options)
-
-    def add_figure(
-        self,
-        tag: str,
-        figure: Any,
-        global_step: int | None = None,
-        close: bool = True,
-        walltime: float | None = None,
-    ) -> None:
-        super().add_figure(_tag(tag), figure, global_step, close, walltime)
+        _plain.add_image_with_boxes(
+            self, tag, img_tensor, box_tensor, global_step, walltime, **options
+        )
 
     def add_video(
         self,
@@ -206,10 +207,24 @@ class SummaryWriter(_Base):  # type: ignore[misc]
                     f"got {describe(video)} and {dataformats!r}"
                 )
         video = video.transpose([axes.index(axis) for axis in "NTCHW"])
-        super().add_video(_tag(tag), video, global_step, fps, walltime)
+        _plain.add_video(self, _tag(tag), video, global_step, fps, walltime)
+
+    def add_mesh(
+        self,
+        tag: str,
+        vertices: Any,
+        colors: Any = None,
+        faces: Any = None,
+        config_dict: Mapping[str, Any] | None = None,
+        global_step: int | None = None,
+        walltime: float | None = None,
+    ) -> None:
+        with naming(tag):
+            when = stamp(global_step, walltime)
+            log_mesh(self._recorder, tag, vertices, colors, faces, config_dict, when, numbered=True)
 
     def add_onnx_graph(self, onnx_model_file: Any) -> None:
-        super().add_onnx_graph(onnx_model_file)
+        _plain.add_onnx_graph(self, onnx_model_file)
 
     def add_openvino_graph(self, xmlname: str | os.PathLike[str]) -> None:
         """Log the layers of an OpenVINO model, from its XML file."""
@@ -242,8 +257,8 @@ def _with_defaults(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 for _name, _method in inspect.getmembers(SummaryWriter, inspect.isfunction):
-    if "walltime" in inspect.signature(_method).parameters and _name.startswith("add_"):
-        setattr(SummaryWriter, _name, _with_defaults(_method))
+    _is_timed = "walltime" in inspect.signature(_method).parameters and _name.startswith("add_")
+    setattr(SummaryWriter, _name, _with_defaults(_method) if _is_timed else _method)
 
 
 class _Nowhere(Destination):

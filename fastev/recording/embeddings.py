@@ -16,6 +16,7 @@ from fastev.diagnostics import require
 from fastev.pipeline.jobs import Output
 from fastev.pipeline.store import Asset
 from fastev.recording.paths import directory_name
+from fastev.recording.pictures import pillow_batch
 from fastev.recording.recorder import Recorder
 from fastev.summaries import pixels, projector
 
@@ -87,7 +88,8 @@ def _thumbnails(images: Any, count: int) -> Array:
     require("PIL.Image", "media", "label_img")
     import fastev.summaries.images  # noqa: F401  # Here, so that the background imports nothing.
 
-    data = to_reals(images)
+    batch = pillow_batch(images)
+    data = to_reals(images) if batch is None else batch.transpose(0, 3, 1, 2)
     is_batch = data.ndim == 3 or (data.ndim == 4 and 1 <= data.shape[1] <= 4)
     if not (is_batch and data.size and len(data) == count):
         raise ValueError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 from typing import Any, TypeVar
 
@@ -28,14 +29,31 @@ _KINDS = {
 class FileWriter:
     """Takes the messages of TensorBoard, TensorFlow or tensorboardX, or their serialised bytes."""
 
-    def __init__(self, recorder: Recorder, log_dir: str, strict: bool) -> None:
+    def __init__(self, recorder: Recorder, log_dir: str, strict: bool, run: str = "") -> None:
         self._recorder = recorder
-        self._log_dir = log_dir
+        self._logdir = log_dir
         self._strict = strict
+        self._run = run
+
+    def for_run(self, run: str) -> FileWriter:
+        """The one for a sub-run."""
+        return FileWriter(self._recorder, f"{self._logdir}/{run}", self._strict, run)
 
     def get_logdir(self) -> str:
-        """The log directory."""
-        return self._log_dir
+        """The run's directory."""
+        return self._logdir
+
+    @property
+    def event_writer(self) -> FileWriter:
+        """torch and tensorboardX have further layers here. This object serves as each."""
+        return self
+
+    _ev_writer = event_writer
+
+    @property
+    def _file_name(self) -> str:
+        """The run's latest file, with all that was logged. Programs read this to upload it."""
+        return os.path.join(self._logdir, self._recorder.pipeline.event_file(self._run) or "")
 
     def add_summary(
         self, summary: Any, global_step: int | None = None, walltime: float | None = None
@@ -43,7 +61,9 @@ class FileWriter:
         """Log a `Summary`."""
         with naming("summary"):
             own = _own(Summary, summary)
-            self._recorder.write(self._checked_tag(own), own, stamp(global_step, walltime))
+            self._recorder.write(
+                self._checked_tag(own), own, stamp(global_step, walltime), self._run
+            )
 
     def add_event(self, event: Any, step: int | None = None, walltime: float | None = None) -> None:
         """Log an `Event`. It keeps its own step and time unless others are given."""
@@ -53,7 +73,7 @@ class FileWriter:
                 walltime = own.wall_time
             when = stamp(own.step if step is None else step, walltime)
             own.step, own.wall_time = when
-            self._recorder.write(self._checked_tag(own.summary), own, when)
+            self._recorder.write(self._checked_tag(own.summary), own, when, self._run)
 
     def add_graph(self, graph_profile: Any, walltime: float | None = None) -> None:
         """Log a pair of a `GraphDef` and its `RunMetadata`."""
@@ -67,7 +87,7 @@ class FileWriter:
         """Log a `GraphDef`."""
         with naming("graph"):
             event = Event(graph_def=_wire("GraphDef", graph))
-            self._recorder.write("graph", event, stamp(None, walltime))
+            self._recorder.write("graph", event, stamp(None, walltime), self._run)
 
     def flush(self) -> None:
         """As `SummaryWriter.flush`."""
@@ -77,13 +97,16 @@ class FileWriter:
         """As `SummaryWriter.close`."""
         self._recorder.pipeline.close(self._strict and sys.exc_info()[0] is None)
 
+    def reopen(self) -> None:
+        """Has nothing to do, since logging reopens."""
+
     def _checked_tag(self, summary: Summary) -> str:
         """Note the kind of each value, and return a name for the whole."""
         for value in summary.value:
             field = value.WhichOneof("value")
             kind = value.metadata.plugin_data.plugin_name or (field != "tensor" and field)
             if kind:  # Only the first tensor of a tag has to say what it is.
-                self._recorder.tag(value.tag, _KINDS.get(kind, kind))
+                self._recorder.tag(value.tag, _KINDS.get(kind, kind), self._run)
         return summary.value[0].tag if summary.value else "event"
 
 

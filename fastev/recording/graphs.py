@@ -7,7 +7,7 @@ import inspect
 import itertools
 import random
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,7 +18,8 @@ from fastev.arrays import describe
 from fastev.diagnostics import warn
 from fastev.recording.graph_tracer import trace_graph
 from fastev.recording.recorder import Recorder
-from fastev.summaries.graphs import graph_event
+from fastev.recording.script_graphs import script_nodes
+from fastev.summaries.graphs import Node, graph_event
 from fastev.torch_internals import (
     COMPILED_CHILD,
     buffer_table,
@@ -29,29 +30,52 @@ from fastev.torch_internals import (
 
 
 def log_graph(recorder: Recorder, model: Any, given: Any, verbose: bool) -> None:
-    if not isinstance(model, torch.nn.Module):
+    if isinstance(model, torch.jit.ScriptFunction):
+        nodes = script_nodes(model)
+    elif not isinstance(model, torch.nn.Module):
         raise TypeError(f"cannot log 'graph': expected a torch.nn.Module, got {describe(model)}")
-    if reason := why_no_graph(model):
+    elif reason := why_no_graph(model):
         warn(f"add_graph logs nothing: {reason}")
         return
-    model = _unwrapped(model)
+    else:
+        nodes = _module_nodes(_unwrapped(model), given)
+    if verbose:
+        for node in nodes:
+            print(f"{node.name} = {node.op}({', '.join(node.inputs)}) -> {node.shapes}")
+    recorder.write("graph", graph_event(nodes), stamp(None))
+
+
+def _module_nodes(model: torch.nn.Module, given: Any) -> list[Node]:
     try:
         with _same_random_state(model), _left_as_it_was(model), _uncompiled():
             if any(map(is_lazy, itertools.chain(model.parameters(), model.buffers()))):
                 args, kwargs, _ = _arguments(model, _copied(given, model))
                 model(*args, **kwargs)  # Making weights is no part of the graph.
             args, kwargs, named = _arguments(model, _copied(given, model))
-            nodes = trace_graph(model, named, lambda: model(*args, **kwargs))
+            return trace_graph(model, named, lambda: model(*args, **kwargs))
     except Exception as error:  # The model's own, so its traceback is kept.
-        raise ValueError(
+        if isinstance(model, torch.jit.ScriptModule) and hasattr(model, "forward"):
+            return script_nodes(model)  # torch's writer ignores the input of such a model.
+        raise _failure(
+            type(error),
             f"cannot log 'graph': {type(model).__name__} failed on {_outline(given)} "
             f"({type(error).__name__}: {error}); input_to_model takes one input, a tuple of "
-            "positional ones or a dict of keyword ones"
+            "positional ones or a dict of keyword ones",
         ) from error
-    if verbose:
-        for node in nodes:
-            print(f"{node.name} = {node.op}({', '.join(node.inputs)}) -> {node.shapes}")
-    recorder.write("graph", graph_event(nodes), stamp(None))
+
+
+def _failure(cause: type[Exception], message: str) -> Exception:
+    """A `ValueError` that is also of the model's error's class, which torch's writer passes on."""
+    members = {
+        "__init__": Exception.__init__,
+        "__str__": Exception.__str__,
+        "__reduce__": lambda self: (_failure, (cause, message)),
+    }
+    bases = (cause,) if issubclass(cause, ValueError) else (cause, ValueError)
+    try:
+        return cast(Exception, type("GraphError", bases, members)(message))
+    except TypeError:  # That class cannot be combined with another.
+        return _failure(RuntimeError, message)
 
 
 def _outline(given: Any) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from fastev._proto.wire_pb2 import Summary
 from fastev.arguments import Stamp, labels_for, positive_float, positive_int, value_count
 from fastev.arrays import Array, describe, to_reals
 from fastev.diagnostics import require
+from fastev.recording.pictures import pillow_batch
 from fastev.recording.recorder import Recorder, check_event_size
 from fastev.summaries import pixels
 
@@ -35,7 +35,7 @@ def log_images(
     normalize: bool = False,
     captions: Any = None,
 ) -> None:
-    batch = pixels.as_batch(_reals(images), dataformats)
+    batch = _batch(images, dataformats)
     across = min(positive_int(columns, "columns"), len(batch))
     _check_grid(batch, across)
     texts = None if captions is None else _labels(len(batch), captions, "captions")
@@ -62,7 +62,7 @@ def log_boxes(
     dataformats: Any,
     labels: Any,
 ) -> None:
-    batch, corners = pixels.as_batch(_reals(image), dataformats), _corners(boxes)
+    batch, corners = _batch(image, dataformats), _corners(boxes)
     across, scale = min(_COLUMNS, len(batch)), positive_float(rescale, "rescale")
     _check_grid(batch, across, max(scale, 1))
     texts = None if labels is None else _labels(len(corners), labels, "labels")
@@ -92,22 +92,6 @@ def log_feature_maps(recorder: Recorder, tag: Any, tensor: Any, stamp: Stamp) ->
     recorder.defer_arrays(tag, build, [maps[0] if maps.ndim == 4 else maps], stamp)
 
 
-def log_figures(recorder: Recorder, tag: Any, figure: Any, stamp: Stamp, close: bool) -> None:
-    """matplotlib is not thread-safe, so figures are drawn here."""
-    figures = list(figure) if isinstance(figure, list | tuple) else [figure]
-    figure_type = getattr(sys.modules.get("matplotlib.figure"), "Figure", ())
-    if not figures or not all(isinstance(each, figure_type) for each in figures):
-        raise TypeError(f"expected a matplotlib Figure or a list of them, got {describe(figure)}")
-    drawn = [_drawn(each) for each in figures]
-    batch = np.full((len(drawn), *np.max([each.shape for each in drawn], axis=0)), 255, np.uint8)
-    for tile, each in zip(batch, drawn, strict=True):
-        tile[: each.shape[0], : each.shape[1]] = each
-    log_images(recorder, tag, batch, stamp, "NHWC")
-    if close and (pyplot := sys.modules.get("matplotlib.pyplot")):
-        for each in figures:
-            pyplot.close(each)
-
-
 def log_video(recorder: Recorder, tag: Any, video: Any, stamp: Stamp, fps: Any) -> None:
     clips, rate = _reals(video), positive_float(fps, "fps")
     if clips.ndim != 5 or clips.shape[2] not in (1, 3, 4) or not clips.size:
@@ -129,6 +113,11 @@ def log_video(recorder: Recorder, tag: Any, video: Any, stamp: Stamp, fps: Any) 
         yield video_summary(tag, grids, rate)
 
     recorder.defer_arrays(tag, build, [clips.transpose(1, 0, 3, 4, 2)], stamp)
+
+
+def _batch(images: Any, dataformats: Any) -> Array:
+    batch = pillow_batch(images)
+    return pixels.as_batch(*((_reals(images), dataformats) if batch is None else (batch, "NHWC")))
 
 
 def _reals(values: Any) -> Array:
@@ -160,15 +149,3 @@ def _corners(boxes: Any) -> Array:
             f"box_tensor must be rows of finite (xmin, ymin, xmax, ymax), got {describe(boxes)}"
         )
     return corners
-
-
-def _drawn(figure: Any) -> Array:
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
-
-    own: Any = figure.canvas
-    canvas: Any = FigureCanvasAgg(figure)
-    try:
-        canvas.draw()
-        return np.asarray(canvas.buffer_rgba())[..., :3]
-    finally:
-        figure.set_canvas(own)

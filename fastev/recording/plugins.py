@@ -18,7 +18,7 @@ from fastev.diagnostics import require
 from fastev.recording.recorder import Recorder, check_event_size
 from fastev.summaries import audio, layouts
 from fastev.summaries.graphs import graph_event
-from fastev.summaries.meshes import mesh_summary
+from fastev.summaries.meshes import mesh_summary, part_tag
 from fastev.summaries.onnx_graphs import onnx_nodes
 from fastev.summaries.pr_curves import curve, curve_summary
 from fastev.summaries.tensors import DTYPES, plugin_summary, tensor_proto
@@ -106,7 +106,14 @@ def log_raw_pr_curve(recorder: Recorder, tag: Any, rows: list[Any], when: Stamp)
 
 
 def log_mesh(
-    recorder: Recorder, tag: Any, vertices: Any, colors: Any, faces: Any, config: Any, when: Stamp
+    recorder: Recorder,
+    tag: Any,
+    vertices: Any,
+    colors: Any,
+    faces: Any,
+    config: Any,
+    when: Stamp,
+    numbered: bool = False,
 ) -> None:
     check_event_size(4 * sum(map(value_count, (vertices, colors, faces))))
     points = _triples(vertices, "vertices")
@@ -124,10 +131,10 @@ def log_mesh(
             raise ValueError(f"colors must match vertices {points.shape}, got {describe(colors)}")
     settings, names, tag = _json(config), list(parts), tag_text(tag)
     for name in names:
-        recorder.tag(f"{tag}_{name}", "mesh")
+        recorder.tag(part_tag(tag, name, numbered), "mesh")
 
     def build(*arrays: Array) -> Iterator[Summary]:
-        yield mesh_summary(tag, dict(zip(names, arrays, strict=True)), settings)
+        yield mesh_summary(tag, dict(zip(names, arrays, strict=True)), settings, numbered)
 
     recorder.defer_arrays(tag, build, list(parts.values()), when, len(settings))
 

@@ -35,6 +35,8 @@ class Recorder:
         """Histograms that have had a NaN or an infinity. Used in the background only."""
         self.charts: dict[object, Any] = {}
         """The custom scalar charts so far."""
+        self.group_runs: dict[str, None] = {}
+        """The sub-runs of `add_scalars`, in order."""
         self.warn_once = WarnOnce(MAX_TAGS)
         self._run_series: dict[tuple[str, str], Series] = {}
         self._kinds: dict[tuple[str, str], str] = {}

@@ -12,7 +12,12 @@ from fastev.arrays import Array
 from fastev.summaries.tensors import plugin_summary, tensor_proto
 
 
-def mesh_summary(tag: str, parts: Mapping[str, Array], json_config: str) -> Summary:
+def part_tag(tag: str, part: str, numbered: bool) -> str:
+    """torch names the parts, and tensorboardX numbers them."""
+    return f"{tag}_{MeshPluginData.ContentType.Value(part) if numbered else part}"
+
+
+def mesh_summary(tag: str, parts: Mapping[str, Array], json_config: str, numbered: bool) -> Summary:
     """`parts` has the key "VERTEX", and may have "FACE" and "COLOR"."""
     components = sum(1 << MeshPluginData.ContentType.Value(part) for part in parts)
     summary = Summary()
@@ -26,6 +31,6 @@ def mesh_summary(tag: str, parts: Mapping[str, Array], json_config: str) -> Summ
         )
         tensor = tensor_proto(data.astype(np.float32))
         summary.MergeFrom(
-            plugin_summary(f"{tag}_{part}", "mesh", tensor, about.SerializeToString())
+            plugin_summary(part_tag(tag, part, numbered), "mesh", tensor, about.SerializeToString())
         )
     return summary

@@ -14,7 +14,7 @@ from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 from fastev.integrations._tensorboardx import SummaryWriter as StandIn
 from tests.integrations.programs import launch, launch_without_tensorboard, written_by
-from tests.readers import events, histograms, occupied, scalars, values
+from tests.readers import event_files, events, histograms, occupied, scalars, values
 
 USE_ALL_NAMES = """
 import torch.utils.tensorboard, torch.utils.tensorboard.writer, tensorboardX, tensorboardX.writer
@@ -171,6 +171,27 @@ def test_images(both):
     assert set(ours) == set(stock) == {"one_image", "a_list", "a box", "a_figure"}
     for tag, ((_, value),) in stock.items():
         assert np.array_equal(frames(ours[tag][0][1]), frames(value)), tag
+
+
+def test_a_meshs_tags(both):
+    points = np.ones((1, 4, 3))
+    stock, ours = map(values, both(lambda w: w.add_mesh("a m", points, points, points.astype(int))))
+    assert set(ours) == set(stock) == {"a m_1", "a m_2", "a m_3"}
+
+
+def test_its_file_writers(both):
+    found = []
+
+    def calls(writer):
+        writer.add_scalars("loss", {"train": 1.0})
+        writer.flush()
+        for folder, each in writer.all_writers.items():
+            name = each.event_writer._ev_writer._file_name
+            assert [str(file) for file in event_files(folder)] == [name]
+        found.append([folder.removeprefix(writer.logdir) for folder in writer.all_writers])
+
+    both(calls)
+    assert found == [["", "/loss/train"]] * 2
 
 
 def test_a_videos_axes(tmp_path):

@@ -1,6 +1,8 @@
 """What other libraries reach for."""
 
 import copy
+import os
+import shutil
 
 import numpy as np
 import pytest
@@ -75,3 +77,37 @@ def test_default_bins_are_torchs_and_can_be_replaced(tmp_path, ours, torchs):
         [occupied(h) for _, h in histograms(run(calls))["h"]] for run in (ours, torchs)
     )
     assert found == expected and found[1] == {4: 4, 10: 5}
+
+
+def test_all_writers_has_torchs_directories_and_each_logs_to_its_own(ours, torchs):
+    listed = []
+
+    def calls(writer):
+        writer.add_scalars("a/b", {"c": 1.0, "d": torch.tensor(2.0)}, 0)
+        writer.add_hparams({"lr": 1}, {"m": 1}, run_name="trial")
+        listed.append([os.path.relpath(folder, writer.log_dir) for folder in writer.all_writers])
+        for folder, each in writer.all_writers.items():
+            each.add_summary(summary.scalar("s", len(os.path.relpath(folder, writer.log_dir))), 1)
+            each.flush()
+            assert os.path.dirname(each.event_writer._file_name) == each.get_logdir() == folder
+        writer.close()
+        writer.file_writer = writer.all_writers = None
+        writer._get_file_writer().add_summary(summary.scalar("s", 0), 2)
+
+    found, expected = (
+        [scalars(run / n) for n in listed[-1]] for run in (ours(calls), torchs(calls))
+    )
+    assert listed == [[".", "a_b_c", "a_b_d"]] * 2 and found == expected
+
+
+def test_the_named_file_can_be_uploaded_after_each_flush(ours, torchs, tmp_path):
+    def calls(writer):
+        (bucket := writer.log_dir / "bucket").mkdir()
+        assert os.path.isfile(writer.file_writer.event_writer._file_name)
+        for step in range(3):
+            writer.add_scalar("s", step, step)
+            writer.flush()
+            shutil.copy(writer.file_writer.event_writer._file_name, bucket)
+            writer.close()
+
+    assert scalars(ours(calls) / "bucket") == scalars(torchs(calls) / "bucket") != {}

@@ -1,4 +1,5 @@
 import copy
+import pickle
 import random
 from types import SimpleNamespace
 
@@ -144,6 +145,70 @@ def test_wrapped_models(ours, wrap):
     assert found.startswith("tanh(") and "batch_norm(input" in found and "weight" in found
     assert all(part.training for part in model.modules())
     assert [buffer.sum() for buffer in model.buffers()] == [0, 2, 0]
+
+
+@pytest.mark.parametrize("given", [[], (), None, torch.ones(7)], ids=str)
+@pytest.mark.parametrize("how", ["trace", "load", "script"])
+def test_a_torchscript_model_needs_no_input(ours, torchs, tmp_path, how, given):
+    example = torch.ones(2, 1, 4, 4)
+    model = torch.jit.script(Net()) if how == "script" else torch.jit.trace(Net().eval(), example)
+    if how == "load":
+        model.save(tmp_path / "model.pt")
+        model = torch.jit.load(tmp_path / "model.pt")
+    run = ours(lambda w: w.add_graph(model, given))
+    [found] = formulas(run).values()
+    assert found.startswith("linear(flatten(relu(") and found.endswith(", weight, bias)")
+    assert "(x, weight, bias)" in found and "running_mean" in found
+    assert {"Net/Sequential[body]/BatchNorm2d[1]/batch_norm", "Net/Linear[head]/linear"} < {
+        *nodes(run)
+    }
+    if how == "trace":
+        theirs = accumulator(torchs(lambda w: w.add_graph(model, []))).Graph().node
+        assert [
+            (node.name.rpartition("/")[0], node.op, shapes(node))
+            for node in nodes(run).values()
+            if node.input and node.op != "Output"
+        ] == [
+            (node.name.rpartition("/")[0], node.op[6:].strip("_"), shapes(node))
+            for node in theirs
+            if node.op.startswith("aten::")
+        ]
+
+
+def branching(x: torch.Tensor, y: torch.Tensor):
+    if x.dim() > 1:
+        x = x.relu()
+    for _ in range(x.size(0)):
+        y = y + x
+    return torch.cat([x, y]).max(0)
+
+
+def test_a_torchscript_function_with_branches_and_loops(ours):
+    run = ours(lambda w: w.add_graph(torch.jit.script(branching)))
+    first, second = formulas(run).values()
+    assert first.startswith("max(cat(If(x, relu(x)), Loop(") and second == first + ":1"
+
+
+class OwnError(Exception):
+    def __init__(self, one, another):
+        super().__init__(f"{one} and {another}")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [RuntimeError("x"), KeyError("x"), ValueError("x"), OSError(2, "x"), OwnError(1, 2)],
+    ids=repr,
+)
+def test_the_models_error_keeps_its_class(ours, torchs, error):
+    def forward(self, x):
+        raise error
+
+    for run in (torchs, ours):
+        with pytest.raises(type(error)) as caught:
+            run(lambda w: w.add_graph(module(forward), torch.ones(1)))
+    for each in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert isinstance(each, ValueError) and isinstance(each, type(error))
+        assert str(each).startswith("cannot log 'graph': M failed") and str(error) in str(each)
 
 
 def test_a_hugging_face_model(ours):

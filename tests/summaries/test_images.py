@@ -62,10 +62,46 @@ def test_values_out_of_range_are_clipped(ours, row, levels):
     assert pixels(only(run))[0, :, 0].tolist() == levels
 
 
-def test_a_pillow_image(ours):
-    image = Image.fromarray(HWC.astype(np.uint8))
-    run = ours(lambda w: w.add_image("t", image, dataformats="HWC"))
-    assert np.array_equal(pixels(only(run)), HWC)
+@pytest.mark.parametrize("options", [{}, {"dataformats": "HWC"}])
+def test_a_pillow_image_knows_its_axes(ours, options):
+    image = Image.fromarray(HWC[:3].astype(np.uint8))
+    run = ours(lambda w: w.add_image("t", image, **options))
+    assert np.array_equal(pixels(only(run)), HWC[:3])
+
+
+@pytest.mark.parametrize("mode", Image.MODES)
+def test_red_in_each_of_pillows_modes(ours, mode):
+    red, expected = Image.new("RGB", (5, 4), "red"), (255, 0, 0)
+    if Image.getmodebase(mode) == "L":
+        level = 255 if mode == "1" else red.convert("L").getpixel((0, 0))
+        color, expected = (level, 255) if mode in ("LA", "La") else level, (level,) * 3
+        image = Image.new(mode, red.size, color)
+    else:
+        image = red.convert("RGBA" if mode == "RGBa" else "RGB").convert(mode)
+    found = pixels(only(ours(lambda w: w.add_image("t", image))))
+    assert found.shape[:2] == (4, 5) and (found[..., 3:] == 255).all()
+    assert np.abs(found[..., :3] - np.array(expected)).max() <= 6  # YCbCr and LAB round.
+
+
+@pytest.mark.parametrize(
+    ("row", "dtype"),
+    [([0, 13107, 65535], "u2"), ([0, 51, 255], "i4"), ([0, 51, 255], "f4"), ([0, 0.2, 1], "f4")],
+)
+def test_white_in_a_deep_pillow_image(ours, row, dtype):
+    image = Image.fromarray(np.array([row], dtype))
+    assert pixels(only(ours(lambda w: w.add_image("t", image))))[0, :, 0].tolist() == [0, 51, 255]
+
+
+def test_pillow_images_of_several_modes_and_sizes_in_each_method(ours):
+    clear = Image.new("RGB", (2, 1), "blue").convert("P")
+    clear.info["transparency"] = clear.getpixel((0, 0))
+    images = [Image.new("RGB", (2, 2), "red").convert("CMYK"), clear]
+    expected = [[[255, 0, 0, 255], [0, 0, 255, 0]], [[255, 0, 0, 255], [255] * 4]]
+    assert pixels(only(ours(lambda w: w.add_images("t", images))))[:, ::2].tolist() == expected
+    run = ours(lambda w: w.add_embedding(np.eye(2), label_img=images))
+    assert np.asarray(Image.open(run / "00000/default/sprite.png"))[:2, ::2].tolist() == expected
+    run = ours(lambda w: w.add_image_with_boxes("t", images[0], []))
+    assert pixels(only(run)).tolist() == [[[255, 0, 0]] * 2] * 2
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
