@@ -63,7 +63,7 @@ class SummaryWriter:
     """
 
     _default_bins: Any = None
-    _run = ""
+    _sub_run = ""
 
     def __init__(
         self,
@@ -209,7 +209,7 @@ class SummaryWriter:
         if new_style:
             log_tensor_scalar(self._recorder, tag, scalar_value, when, double_precision)
         else:
-            log_scalars(self._recorder, [(self._run, tag, scalar_value)], when)
+            log_scalars(self._recorder, [(self._sub_run, tag, scalar_value)], when)
 
     def add_metrics(
         self,
@@ -260,7 +260,9 @@ class SummaryWriter:
     def _sub_writer(self, run: str) -> SummaryWriter:
         """A writer for the scalars of a sub-run. It shares this one's pipeline."""
         sub = object.__new__(SummaryWriter)
-        vars(sub).update(_pipeline=self._pipeline, _recorder=self._recorder, _series={}, _run=run)
+        vars(sub).update(
+            _pipeline=self._pipeline, _recorder=self._recorder, _series={}, _sub_run=run
+        )
         sub.log_dir, sub._strict = os.path.join(self.log_dir, run), self._strict
         return sub
 

@@ -86,3 +86,10 @@ def test_a_wrapper_of_torchs_class_sees_nothing_of_the_other(tmp_path, monkeypat
         writer.add_scalar("a", 1, 2)
         writer.flush()
     assert scalars(tmp_path) == {"a": [(2, 1)]}
+
+
+@pytest.mark.parametrize("kind", OURS)
+def test_a_subclass_may_keep_its_trackers_run(tmp_path, kind):
+    with type("Mine", (kind,), {"_run": object(), "run": object()})(tmp_path) as writer:
+        writer.add_scalar("a", 1, 2)
+    assert scalars(tmp_path) == {"a": [(2, 1)]}
