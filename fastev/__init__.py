@@ -8,12 +8,14 @@ import importlib
 from typing import TYPE_CHECKING
 
 from fastev.directories import unique_dir
+from fastev.health.findings import Finding
 from fastev.histogram import Histogram
 from fastev.writer import SummaryWriter
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Finding",
     "Histogram",
     "SummaryWriter",
     "capture",

@@ -9,6 +9,18 @@ LOSS_SCALE = "loss scale"
 GRAD_NORM, NONFINITE = "health/grad_norm", "health/nonfinite"
 RMS, UPDATE_RATIO = "health/rms/", "health/update_ratio/"
 ZEROS, SATURATED = "health/zeros/", "health/saturated/"
+LEARNING_RATE = "health/lr/"
+"""Followed by the number of a group, counted through all optimizers."""
+
+UNCLIPPED_NORM = "health/grad_norm_unclipped"
+BEFORE = "health/before/"
+"""Followed by GRADS or ACTIVATIONS, a slash and a layer: its norm at the steps up to an incident."""
+
+FINDINGS, FINDING_FIELDS, PLUGIN = "health/findings", "health/findings/fields", "fastev"
+"""A finding is one event, with its text and a string tensor of `findings.encoded` for PLUGIN.
+
+The events' steps rise, or TensorBoard would erase some. So only the fields have the true step.
+"""
 
 
 class Key(NamedTuple):
