@@ -20,6 +20,7 @@ __all__ = [
     "SummaryWriter",
     "capture",
     "install",
+    "read",
     "trace_handler",
     "unique_dir",
     "watch",
@@ -30,10 +31,12 @@ if TYPE_CHECKING:
     from fastev.hooks.profiler import trace_handler
     from fastev.hooks.watch import watch
     from fastev.integrations._standin import install
+    from fastev.reading.read import read
 else:
     _ON_FIRST_USE = {
         "capture": "fastev.hooks.capture",
         "install": "fastev.integrations._standin",
+        "read": "fastev.reading.read",
         "trace_handler": "fastev.hooks.profiler",
         "watch": "fastev.hooks.watch",
     }

@@ -14,7 +14,7 @@ LAYERS = [
     "format histogram",
     "health kernels pipeline",
     "summaries events",
-    "recording",
+    "recording reading",
     "writer",
     "outlet",
     "hooks",

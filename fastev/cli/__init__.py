@@ -1,1 +1,1 @@
-"""The commands of `python -m fastev`."""
+"""The commands of `fastev`."""

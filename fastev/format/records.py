@@ -20,7 +20,7 @@ Message: TypeAlias = Summary | bytes | Event
 MAX_EVENT_BYTES = 2**31 - 1024
 """Protobuf parses no message of 2 GiB or more."""
 
-TIME_KEY, STEP_KEY, _SUMMARY_KEY = 0x09, 0x10, 0x2A
+TIME_KEY, STEP_KEY, SUMMARY_KEY = 0x09, 0x10, 0x2A
 """The bytes that open those fields of an `Event`."""
 
 _BEFORE_PAYLOAD, _AFTER_PAYLOAD = 12, 4
@@ -30,7 +30,7 @@ _time_field = struct.Struct("<Bd").pack
 
 
 @functools.cache
-def crc32c() -> Callable[[bytes], int]:
+def crc32c() -> Callable[..., int]:
     """Imported with the first writer: it loads `importlib.metadata`, a third of numpy's cost."""
     from crc32c import crc32c
 
@@ -64,7 +64,7 @@ def varint_field(key: int, number: int) -> bytes:
 
 @functools.lru_cache(maxsize=_LENGTHS_KEPT)
 def _summary_opening(length: int) -> bytes:
-    return varint_field(_SUMMARY_KEY, length)
+    return varint_field(SUMMARY_KEY, length)
 
 
 def stamp_fields(step: int, wall_time: float) -> bytes:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, overload
 
 import numpy as np
 
@@ -58,6 +59,54 @@ class Histogram:
         from fastev.kernels.dispatch import histogram_of
 
         return histogram_of(values, bins)
+
+    @property
+    def mean(self) -> float:
+        """Of the finite values, from their sum and not from the buckets. NaN if there are none."""
+        return self.sum / self.num if self.num else math.nan
+
+    @property
+    def std(self) -> float:
+        """The standard deviation of the finite values, as `np.std` defines it.
+
+        It comes from the two sums, so below about 1e-7 of the mean it is lost in their rounding.
+        """
+        if not self.num:
+            return math.nan
+        if self.min == self.max:
+            return 0.0
+        return math.sqrt(max(self.sum_squares / self.num - self.mean * self.mean, 0.0))
+
+    @overload
+    def quantile(self, q: float) -> float: ...
+    @overload
+    def quantile(self, q: Sequence[float] | Array) -> Array: ...
+    def quantile(self, q: float | Sequence[float] | Array) -> float | Array:
+        """The value below which a share `q` of the counted values lie, or an array for several.
+
+        It is in the same bucket as `np.quantile(values, q, method="inverted_cdf")`. With the
+        default edges, that is within 10% or 1e-12 of it, for magnitudes up to 9e19. 0 and 1 give
+        `min` and `max`, unless explicit edges left those out. With nothing counted it is NaN.
+        """
+        shares = np.asarray(q, np.float64)
+        if not ((shares >= 0) & (shares <= 1)).all():
+            raise ValueError(f"q must be from 0 to 1, got {q!r}")
+        occupied = (self.counts > 0).nonzero()[0]
+        if not occupied.size:
+            found = np.full(shares.shape, math.nan)
+        else:
+            counts = self.counts[occupied]
+            totals = counts.cumsum()
+            ranks = shares * totals[-1]
+            at = totals[:-1].searchsorted(ranks)
+            left = np.fmax(self.edges[occupied[at]], self.min)
+            right = np.fmin(self.edges[occupied[at] + 1], self.max)
+            # A default bucket that begins at zero holds exact zeros, and next to nothing else.
+            right = np.where((left == 0) & (right <= 1e-12) & (shares < 1), 0.0, right)
+            with np.errstate(all="ignore"):
+                rest = (totals[at] - ranks) / counts[at]
+                found = np.clip(left * rest + right * (1 - rest), left, right)
+        return found if shares.ndim else float(found)
 
     @in_default_mode
     def __add__(self, other: Histogram) -> Histogram:

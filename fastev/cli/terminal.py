@@ -1,0 +1,53 @@
+"""What the commands share: errors in one line, progress, and users' text made safe to print."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+from typing import NoReturn
+
+_QUIET_SECONDS, _REDRAW_SECONDS = 0.5, 0.1
+
+
+class Parser(argparse.ArgumentParser):
+    """A command's options. A mistake in them gets one line and exit status 2."""
+
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(prog=f"fastev {command}", description=description)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
+
+
+def printable(text: str) -> str:
+    """On one line, with escapes for the characters that a terminal would act on."""
+    if text.isprintable():
+        return text
+    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+
+
+class Progress:
+    """A block that is called with the work done and its total.
+
+    Once the work proves long, it shows a percentage on standard error, if that is a terminal.
+    """
+
+    def __init__(self, doing: str) -> None:
+        self._doing = doing
+        self._next = time.monotonic() + _QUIET_SECONDS
+        self._width = 0
+
+    def __enter__(self) -> Progress:
+        return self
+
+    def __call__(self, done: int, total: int) -> None:
+        if time.monotonic() >= self._next and sys.stderr.isatty():
+            self._next = time.monotonic() + _REDRAW_SECONDS
+            line = f"{self._doing} {done / max(total, 1):4.0%}"
+            self._width = len(line)
+            print(line, end="\r", file=sys.stderr, flush=True)  # A warning will overwrite it.
+
+    def __exit__(self, *error: object) -> None:
+        if self._width:
+            print(" " * self._width, end="\r", file=sys.stderr, flush=True)

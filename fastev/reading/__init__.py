@@ -1,0 +1,1 @@
+"""Event files as arrays: `fastev.read`."""

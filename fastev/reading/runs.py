@@ -1,0 +1,66 @@
+"""What `fastev.read` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from fastev.arrays import Array
+from fastev.diagnostics import require
+from fastev.health.findings import Finding
+from fastev.histogram import Histogram
+
+Values = TypeVar("Values", covariant=True)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Series(Generic[Values]):
+    """The points of one tag, at least one, in the order in which they were written."""
+
+    steps: Array  # int64
+    wall_times: Array  # float64, in seconds since 1970
+    values: Values
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __repr__(self) -> str:
+        return f"<Series of {len(self):,} points from step {self.steps[0]} to {self.steps[-1]}>"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    """One directory's events. Tags are in the order in which they first appear."""
+
+    scalars: dict[str, Series[Array]] = dataclasses.field(default_factory=dict)
+    histograms: dict[str, Series[Sequence[Histogram]]] = dataclasses.field(default_factory=dict)
+    text: dict[str, Series[list[str]]] = dataclasses.field(default_factory=dict)
+    images: dict[str, Series[list[bytes]]] = dataclasses.field(default_factory=dict)
+    hparams: dict[str, bool | float | str] = dataclasses.field(default_factory=dict)
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+
+    def __repr__(self) -> str:
+        sizes = (f"{name}: {len(held):,}" for name, held in vars(self).items() if held)
+        return f"<Run with {', '.join(sizes) or 'nothing'}>"
+
+
+class Runs(dict[str, Run]):
+    """Each run under its path from the directory that was read, which is itself "."."""
+
+    def to_frame(self) -> Any:
+        """All scalars as a pandas `DataFrame` of run, tag, step, wall_time and value."""
+        pandas = require("pandas", "tables", "to_frame")
+        found = [(name, *item) for name, run in self.items() for item in run.scalars.items()]
+        series = [one for _, _, one in found]
+        sizes = np.array([len(one) for one in series], np.intp)
+        columns = {
+            "run": pandas.Index([name for name, _, _ in found], dtype=str).repeat(sizes),
+            "tag": pandas.Index([tag for _, tag, _ in found], dtype=str).repeat(sizes),
+            "step": np.concatenate([np.empty(0, np.int64), *(one.steps for one in series)]),
+            "wall_time": np.concatenate([np.empty(0), *(one.wall_times for one in series)]),
+            "value": np.concatenate([np.empty(0), *(one.values for one in series)]),
+        }
+        return pandas.DataFrame(columns, copy=False)

@@ -1,0 +1,103 @@
+"""What a `Summary.Value` holds, in each of the forms that writers give it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fastev._proto.plugins_pb2 import HParamsPluginData
+from fastev._proto.wire_pb2 import DT_STRING, DataType, Summary, TensorProto
+from fastev.arrays import Array
+from fastev.health import findings, tags
+from fastev.reading.histograms import packed
+from fastev.summaries.tensors import DTYPES
+
+SCALARS, HISTOGRAMS, TEXT, IMAGES = "scalars", "histograms", "text", "images"
+"""The names of TensorBoard's plugins, and of a `Run`'s attributes."""
+HPARAMS, FINDINGS = "hparams", "findings"
+
+_BY_FIELD = {"simple_value": SCALARS, "histo": HISTOGRAMS, "image": IMAGES}
+_DTYPES = {DataType.Value(wire): np.dtype(name).newbyteorder("<") for name, wire in DTYPES.items()}
+_SCALAR_CLASS = 1
+
+
+def plugin_of(value: Summary.Value) -> str:
+    metadata = value.metadata
+    return SCALARS if metadata.data_class == _SCALAR_CLASS else metadata.plugin_data.plugin_name
+
+
+def kind_of(value: Summary.Value, field: str | None, plugin: str) -> str | None:
+    """None for what is not read. `plugin` is the first that was named for the tag, if any was."""
+    if field in _BY_FIELD:
+        return _BY_FIELD[field]
+    if plugin == HPARAMS:
+        return HPARAMS
+    if field != "tensor":
+        return None
+    if plugin in (SCALARS, HISTOGRAMS, TEXT, IMAGES):
+        return plugin
+    if plugin == tags.PLUGIN and value.tag.endswith(tags.FINDING_FIELDS):
+        return FINDINGS
+    if not plugin and value.tensor.dtype != DT_STRING:  # The event that named it may be damaged.
+        shape = _shape(value.tensor)
+        return SCALARS if not shape else HISTOGRAMS if shape[1:] == [3] else None
+    return None
+
+
+def content(value: Summary.Value, field: str | None, kind: str) -> Any:
+    """Raises `ValueError` if it is not what its kind calls for."""
+    if field == "simple_value":
+        return value.simple_value
+    if field == "histo":
+        return packed(value.histo)
+    if field == "image":
+        return [value.image.encoded_image_string]
+    tensor = value.tensor
+    if kind == SCALARS:
+        return float(_numbers(tensor).item())
+    if kind == HISTOGRAMS:
+        return _numbers(tensor).reshape(-1, 3)
+    if kind == IMAGES:
+        return tensor.string_val[2:]  # After the width and the height.
+    if kind == TEXT:
+        return _text(tensor)
+    try:
+        return findings.decoded(tensor.string_val[0])
+    except (LookupError, TypeError, OverflowError, RecursionError) as error:
+        raise ValueError("a finding lacks its fields") from error
+
+
+def hparams_in(value: Summary.Value) -> dict[str, bool | float | str]:
+    data = HParamsPluginData.FromString(value.metadata.plugin_data.content)
+    return {
+        entry.key: getattr(entry.value, field)
+        for entry in data.session_start_info.hparams
+        if (field := entry.value.WhichOneof("kind"))
+    }
+
+
+def _shape(tensor: TensorProto) -> list[int]:
+    return [dim.size for dim in tensor.tensor_shape.dim]
+
+
+def _numbers(tensor: TensorProto) -> Array:
+    dtype = _DTYPES.get(tensor.dtype)
+    if dtype is None or dtype.kind == "c":
+        raise ValueError("a tensor holds no real numbers")
+    if data := tensor.tensor_content:
+        numbers = np.frombuffer(data, dtype)
+    else:
+        numbers = np.array(tensor.float_val or tensor.double_val)
+    if numbers.size != math.prod(_shape(tensor)):
+        raise ValueError("a tensor's size is not that of its shape")
+    return numbers
+
+
+def _text(tensor: TensorProto) -> str:
+    """A table has a line for each row, and tabs between its cells."""
+    cells = [cell.decode(errors="replace") for cell in tensor.string_val]
+    shape = _shape(tensor)
+    width = max(shape[-1], 1) if len(shape) > 1 else 1
+    return "\n".join("\t".join(cells[at : at + width]) for at in range(0, len(cells), width))
