@@ -11,6 +11,7 @@ import fastev
 from fastev.cli.terminal import printable
 
 COMMANDS = {
+    "report": ("health:report", "show findings, losses and layers, as text or as a page"),
     "run": ("run:run", "run a script with fastev in place of torch's and tensorboardX's writers"),
     "bench": ("bench:bench", "measure fastev beside its peers"),
 }

@@ -15,7 +15,7 @@ LAYERS = [
     "health kernels pipeline",
     "summaries events",
     "recording reading",
-    "writer",
+    "writer report",
     "outlet",
     "hooks",
     "integrations",

@@ -1,0 +1,171 @@
+"""What a run's tags mean: its losses, its watchers' layers, and its findings."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from fastev.arrays import Array
+from fastev.health import tags
+from fastev.health.findings import Finding
+from fastev.health.tags import ACTIVATIONS, GRADS, UPDATES, WEIGHTS
+from fastev.histogram import Histogram
+from fastev.reading.runs import Run
+from fastev.report import grids, rules
+from fastev.report.curves import Curve, is_loss, words
+
+KINDS = (WEIGHTS, GRADS, ACTIVATIONS, UPDATES)
+OTHER, OTHER_GRADS = "other", "other grads"
+"""The kinds of histograms that `watch` did not write."""
+
+_FOLDERS = [
+    *(f"{tags.RMS}{kind}/" for kind in KINDS),
+    *(f"{tags.BEFORE}{kind}/" for kind in (GRADS, ACTIVATIONS)),
+    *(tags.UPDATE_RATIO, tags.ZEROS, tags.SATURATED, tags.LEARNING_RATE),
+    *(f"{tags.UNCLIPPED_NORM}$", f"{tags.GRAD_NORM}$"),
+]
+_WATCHED = re.compile(f"(|.*?/)({'|'.join(_FOLDERS)})(.*)", re.DOTALL)
+_NONFINITE = "/nonfinite"
+_NOTHING = Histogram(np.zeros(0), np.zeros(1))
+
+
+def has_watcher(scalar_tags: Iterable[str]) -> bool:
+    return any(map(_WATCHED.fullmatch, scalar_tags))
+
+
+class Tensor(NamedTuple):
+    prefix: str
+    kind: str
+    name: str
+    tag: str
+
+
+class Contents:
+    """A run that was read with `overlaps="replace"`, so that its steps rise, sorted out.
+
+    Attributes:
+        watchers: By prefix, then folder (such as "health/zeros/"), then name, in the model's order.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.watchers: dict[str, dict[str, dict[str, Curve]]] = {}
+        self._own: list[str] = []
+        for tag in run.scalars:
+            if match := _WATCHED.fullmatch(tag):
+                prefix, folder, name = match.groups()
+                folders = self.watchers.setdefault(prefix, defaultdict(dict))
+                folders[folder][name] = self._curve(tag)
+            elif not tag.endswith(_NONFINITE):
+                self._own.append(tag)
+        self.losses = self._curves(is_loss)
+
+    def _curve(self, tag: str) -> Curve:
+        series = self._run.scalars[tag]
+        return Curve(series.steps, series.values)
+
+    def _curves(self, wanted: Callable[[str], bool]) -> dict[str, Curve]:
+        return {tag: self._curve(tag) for tag in self._own if wanted(tag)}
+
+    def _watched(self, *folders: str) -> dict[str, Curve]:
+        return {
+            prefix + folder + name: curve
+            for prefix, watcher in self.watchers.items()
+            for folder in folders
+            for name, curve in watcher[folder].items()
+        }
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether `watch` checked its steps."""
+        return bool(self._watched(tags.UNCLIPPED_NORM))
+
+    @property
+    def norms(self) -> dict[str, Curve]:
+        def is_norm(tag: str) -> bool:
+            return "norm" in words(tag) and "grad" in tag.lower()
+
+        watched = self._watched(tags.UNCLIPPED_NORM) or self._watched(tags.GRAD_NORM)
+        return watched or self._curves(is_norm)
+
+    @property
+    def rates(self) -> dict[str, Curve]:
+        def is_rate(tag: str) -> bool:
+            return "lr" in words(tag) or {"learning", "rate"} <= words(tag)
+
+        return self._curves(is_rate) or self._watched(tags.LEARNING_RATE)
+
+    @property
+    def steps(self) -> tuple[int, int] | None:
+        every = [*self._run.scalars.values(), *self._run.histograms.values()]
+        if not (steps := [series.steps for series in every if len(series.steps)]):
+            return None
+        return min(int(one.min()) for one in steps), max(int(one.max()) for one in steps)
+
+    @functools.cached_property
+    def findings(self) -> list[Finding]:
+        """Those that were stored, and those of the rules where `watch` was not there to see."""
+        stored = list(self._run.findings)
+        suspects = [one for one in self.tensors if one.kind not in KINDS or not self.is_checked]
+        broken = {one.tag: self.size(one) for one in suspects if self._may_end_broken(one.tag)}
+        flags = {tag: Curve(steps, ~np.isfinite(size)) for tag, (steps, size) in broken.items()}
+        kinds = {finding.kind for finding in stored}
+        more = [
+            finding
+            for finding in rules.findings(self.losses, flags)
+            if finding.kind not in kinds and (finding.kind == "nonfinite" or not self.is_checked)
+        ]
+        return sorted(stored + more, key=lambda finding: finding.step)
+
+    def _may_end_broken(self, tag: str) -> bool:
+        """This spares unpacking all of its histograms."""
+        series = self._run.histograms.get(tag)
+        return tag + _NONFINITE in self._run.scalars or not (
+            series and math.isfinite(grids.rms(series.values[-1]))
+        )
+
+    @functools.cached_property
+    def tensors(self) -> list[Tensor]:
+        """All that has histograms, or would if it had had a finite value."""
+        found: dict[str, Tensor] = {}
+        for prefix, watcher in self.watchers.items():
+            for kind in KINDS:
+                folder = f"{prefix}{kind}/"
+                own = [tag for tag in self._run.histograms if tag.startswith(folder)]
+                names = [*watcher[f"{tags.RMS}{kind}/"], *(tag.removeprefix(folder) for tag in own)]
+                if kind in (GRADS, UPDATES):  # A layer that is thawed late keeps its place.
+                    order = {name: at for at, name in enumerate(watcher[f"{tags.RMS}{WEIGHTS}/"])}
+                    names.sort(key=defaultdict(int, order).__getitem__)
+                found |= {folder + n: Tensor(prefix, kind, n, folder + n) for n in names}
+        for tag in self._run.histograms:
+            if tag not in found:
+                found[tag] = Tensor("", OTHER_GRADS if "grad" in tag.lower() else OTHER, tag, tag)
+        return list(found.values())
+
+    def histograms(self, tag: str) -> tuple[Array, list[Histogram], Array]:
+        """The steps, the histograms of the finite values, and whether there were others."""
+        by_step: dict[int, Histogram] = {}
+        if tag in self._run.histograms:
+            series = self._run.histograms[tag]
+            by_step = dict(zip(series.steps.tolist(), series.values, strict=True))
+        broken = {step for step, one in by_step.items() if not math.isfinite(grids.rms(one))}
+        if tag + _NONFINITE in self._run.scalars:
+            counts = self._curve(tag + _NONFINITE)
+            broken.update(counts.steps[counts.values > 0].tolist())
+        steps = sorted({*by_step, *broken})
+        histograms = [by_step.get(step, _NOTHING) for step in steps]
+        return np.array(steps, np.int64), histograms, np.isin(steps, list(broken))
+
+    def size(self, tensor: Tensor) -> Curve:
+        """Its root mean square."""
+        logged = self.watchers.get(tensor.prefix, {}).get(f"{tags.RMS}{tensor.kind}/", {})
+        if tensor.name in logged:
+            return logged[tensor.name]
+        steps, histograms, broken = self.histograms(tensor.tag)
+        return Curve(steps, np.where(broken, np.nan, [grids.rms(one) for one in histograms]))

@@ -1,0 +1,58 @@
+"""Series of numbers: which are losses, and how to draw long ones."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from fastev.arrays import Array
+
+_LOSS = {"loss", "losses", "nll", "xent", "crossentropy"}
+_ABOUT_A_LOSS = {
+    *("scale", "scaler", "weight", "coef", "coefficient", "lambda", "lr", "time", "count"),
+    *("best", "min", "std", "var", "diff", "delta", "ratio", "grad", "nonfinite"),
+}
+
+
+class Curve(NamedTuple):
+    """Steps rise."""
+
+    steps: Array
+    values: Array
+
+
+def words(tag: str) -> set[str]:
+    return {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", tag)}
+
+
+def is_loss(tag: str) -> bool:
+    found = words(tag)
+    return bool(found & _LOSS) and not found & _ABOUT_A_LOSS
+
+
+def group_starts(count: int, most: int) -> Array:
+    """Where each group begins, if `count` things go in order into at most `most` even groups."""
+    groups = min(count, most)
+    return np.arange(groups) * count // max(groups, 1)
+
+
+def thinned(curve: Curve, most: int) -> Curve:
+    """At most `most` of its points: the ends, and each stretch's extremes and first NaN or inf."""
+    values = curve.values
+    if len(values) <= most:
+        return curve
+    starts = group_starts(len(values), (most - 2) // 3)
+    sizes = np.diff(starts, append=len(values))
+    finite = np.isfinite(values)
+    numbers = np.where(finite, values, np.nan)
+    extremes = (
+        numbers == pick.reduceat(numbers, starts).repeat(sizes) for pick in (np.fmin, np.fmax)
+    )
+    kept = [np.array([0, len(values) - 1])]
+    for wanted in (*extremes, ~finite):
+        places = np.append(wanted.nonzero()[0], 0)
+        kept.append(places[places[:-1].searchsorted(starts)])
+    places = np.unique(np.concatenate(kept))
+    return Curve(curve.steps[places], values[places])
