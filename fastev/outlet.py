@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from fastev.arguments import Stamp
+from fastev.arguments import Stamp, stamp
+from fastev.health.findings import Finding
+from fastev.health.tags import ACTIVATIONS, GRADS, RMS, WEIGHTS
 from fastev.histogram.edges import DEFAULT
 from fastev.pipeline.earlier import logged_before
 from fastev.pipeline.encoder import Phase
 from fastev.pipeline.jobs import Output
+from fastev.recording.findings import log_finding
 from fastev.recording.health import Reporter
 from fastev.recording.histograms import Counted, Request, Unreadable, log_histograms, reduce
+from fastev.recording.scalars import log_scalars
 from fastev.writer import SummaryWriter
 
 __all__ = ["Outlet", "Output", "Reporter", "Unreadable"]
@@ -59,6 +64,24 @@ class Outlet:
     def add_weight(self, tag: str, values: Any, stamp: Stamp) -> None:
         """As `add_histogram`, but a narrow range gets finer buckets."""
         log_histograms(self._recorder, [(tag, values)], stamp, DEFAULT, zoom=True)
+
+    def add_scalars(self, prefix: str, scalars: Mapping[str, Any], step: int) -> None:
+        """Numbers, or tensors on any device."""
+        named = [("", prefix + tag, value) for tag, value in scalars.items()]
+        log_scalars(self._recorder, named, stamp(step))
+
+    def add_finding(self, prefix: str, finding: Finding, broken: dict[str, list[str]]) -> None:
+        log_finding(self._recorder, prefix, finding, broken)
+
+    def add_charts(self, prefix: str) -> None:
+        """Put all layers' RMS together in Custom Scalars, beside the user's own charts."""
+        from fastev.recording.plugins import log_layout
+
+        charts = {
+            f"RMS of {kind}": ["Multiline", re.escape(f"{prefix}{RMS}{kind}/")]
+            for kind in (WEIGHTS, GRADS, ACTIVATIONS)
+        }
+        log_layout(self._recorder, {f"{prefix}health": charts})
 
     def reporter(self, show_weights: bool) -> Reporter:
         """What turns the histograms of each logged step into something to `write`."""

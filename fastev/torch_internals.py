@@ -149,6 +149,31 @@ def _is_torchs_own(mode: Any) -> bool:
     return hasattr(mode, "_mode_key") or bool(getattr(mode, "is_infra_mode", bool)())
 
 
+_FUNCTION_MODES = "torch.overrides:_get_current_function_mode_stack"
+_POP_FUNCTION_MODE, _PUSH_FUNCTION_MODE = "torch.overrides:_pop_mode", "torch.overrides:_push_mode"
+
+
+@functools.cache
+def why_no_function_modes() -> str:
+    """Missing: functions such as `F.relu` are not seen."""
+    return _lacking(_FUNCTION_MODES, _POP_FUNCTION_MODE, _PUSH_FUNCTION_MODE)
+
+
+def remove_function_mode(mode: object) -> None:
+    """Wherever it is among this thread's, if it is."""
+    modes, pop, push = _find(_FUNCTION_MODES), _find(_POP_FUNCTION_MODE), _find(_PUSH_FUNCTION_MODE)
+    others = [one for one in modes() if one is not mode]
+    while mode in modes():
+        pop()
+    for other in others[len(modes()) :]:
+        push(other)
+
+
+def changes_of(tensor: torch.Tensor) -> int | None:
+    """It rises when the tensor is changed in place. Missing: None, so a tensor is read again."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
 # Modules
 
 
@@ -420,7 +445,32 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-# Loss scaling
+# Loss scaling and clipping
+
+
+class Patch:
+    """Wrappers of an object's functions, which are in place for as long as anything listens."""
+
+    def __init__(self, owner: Any, wraps: dict[str, Any], forget: Callable[[], object] = bool):
+        self.listeners: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._owner, self._wraps, self._forget = owner, wraps, forget
+        self._wrappers: dict[str, Any] = {}
+
+    def listen(self, listener: object) -> None:
+        self.listeners.add(listener)
+        for name, wrap in self._wraps.items():
+            if name not in self._wrappers and (function := getattr(self._owner, name, None)):
+                self._wrappers[name] = functools.wraps(function)(wrap(function))
+                setattr(self._owner, name, self._wrappers[name])
+
+    def stop(self, listener: object) -> None:
+        self.listeners.discard(listener)
+        if not self.listeners:
+            self._forget()
+            for name, wrapper in list(self._wrappers.items()):
+                if getattr(self._owner, name) is wrapper:  # Ours stays if it is wrapped.
+                    setattr(self._owner, name, wrapper.__wrapped__)
+                    del self._wrappers[name]
 
 
 class ScalerListener(Protocol):
@@ -428,36 +478,19 @@ class ScalerListener(Protocol):
         """Called before `step` and `unscale_`. What it returns is called after `step`."""
 
 
-_listeners: weakref.WeakSet[ScalerListener] = weakref.WeakSet()
-_wrappers: dict[str, Any] = {}
 _unscaled: set[int] = set()  # The optimizers that have had `unscale_` since their last step.
 _stepping: set[int] = set()  # Those that are inside `GradScaler.step`.
 
 
-def listen_to_scalers(listener: ScalerListener) -> None:
-    """A patch of `GradScaler.step` and `unscale_`, for as long as anything listens."""
-    _listeners.add(listener)
-    for name, wrap in (("step", _heard_step), ("unscale_", _heard_unscale)):
-        if name not in _wrappers:
-            method = getattr(torch.amp.GradScaler, name)
-            _wrappers[name] = functools.wraps(method)(wrap(method))
-            setattr(torch.amp.GradScaler, name, _wrappers[name])
-
-
-def stop_listening(listener: ScalerListener) -> None:
-    _listeners.discard(listener)
-    if not _listeners:
-        _unscaled.clear()
-        for name, wrapper in list(_wrappers.items()):
-            if getattr(torch.amp.GradScaler, name) is wrapper:  # Ours stays if it is wrapped.
-                setattr(torch.amp.GradScaler, name, _wrappers.pop(name).__wrapped__)
+def any_unscaled() -> bool:
+    return bool(_unscaled)
 
 
 def _heard_step(method: Callable[..., Any]) -> Callable[..., Any]:
     def step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if not self.is_enabled():
             return method(self, optimizer, *args, **kwargs)
-        afterwards = [listener.scaler_called(self, optimizer) for listener in _listeners]
+        afterwards = [listener.scaler_called(self, optimizer) for listener in scaling.listeners]
         try:
             _stepping.add(id(optimizer))
             result = method(self, optimizer, *args, **kwargs)
@@ -475,11 +508,47 @@ def _heard_unscale(method: Callable[..., Any]) -> Callable[..., Any]:
     def unscale_(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if self.is_enabled():
             _unscaled.add(id(optimizer))
-            for listener in _listeners:
+            for listener in scaling.listeners:
                 listener.scaler_called(self, optimizer)
         return method(self, optimizer, *args, **kwargs)
 
     return unscale_
+
+
+scaling = Patch(
+    torch.amp.GradScaler, {"step": _heard_step, "unscale_": _heard_unscale}, _unscaled.clear
+)
+"""Its listeners are each a `ScalerListener`."""
+
+# Each of torch's clipping functions looks this up in its module, however it was itself imported.
+_GROUP = "_group_tensors_by_device_and_dtype"
+
+
+def _heard_grouping(function: Callable[..., Any]) -> Callable[..., Any]:
+    def tell(grads: Any) -> None:
+        for listener in list(clipping.listeners):
+            listener.about_to_clip(grads)
+
+    def traced() -> None:
+        for listener in list(clipping.listeners):
+            listener.clipping_compiled()
+
+    hook = eager_only(tell, traced)
+
+    def group(lists: Any, *args: Any, **kwargs: Any) -> Any:
+        hook(lists[0])
+        return function(lists, *args, **kwargs)
+
+    return group
+
+
+clipping = Patch(nn.utils.clip_grad, {_GROUP: _heard_grouping})
+"""Its listeners have `about_to_clip(grads)` and `clipping_compiled()`."""
+
+
+def why_no_clipping() -> str:
+    """Missing: the norm before clipping is left out."""
+    return _lacking(f"torch.nn.utils.clip_grad:{_GROUP}")
 
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:
@@ -568,5 +637,9 @@ def viewed(tensor: torch.Tensor) -> Any:
 
 
 def buffer_table(module: nn.Module) -> Any:
-    """The module's own buffers, those that are None included. Changing it changes the module."""
-    return getattr(module, _BUFFERS)
+    """The module's own buffers, those that are None included. Changing it changes the module.
+
+    Missing: a copy, from the public method.
+    """
+    found = getattr(module, _BUFFERS, None)
+    return dict(module.named_buffers(recurse=False)) if found is None else found

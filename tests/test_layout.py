@@ -70,7 +70,7 @@ def test_a_package_imports_only_from_those_below_it():
     ("name", "allowed"),
     [
         ("histogram", {"arithmetic", "arrays"}),
-        ("health", {"histogram"}),
+        ("health", {"arrays", "histogram"}),
         ("format", {"_proto", "arrays"}),
         ("pipeline", {"format", "arrays", "arguments", "arithmetic", "diagnostics", "threads"}),
     ],

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+
+from fastev.health.pulse import Pulse
 from fastev.health.statistics import StepHistograms
 from fastev.health.tags import ACTIVATIONS, GRADS, LOSS_SCALE, WEIGHTS
 
@@ -14,7 +17,19 @@ def broken_tags(prefix: str, found: StepHistograms) -> dict[str, list[str]]:
             broken.setdefault(key.kind, []).append(prefix + str(key))
     # A scaler probes for overflow on purpose, but once its scale is down to 1 it causes none.
     magnified = any(key.kind == LOSS_SCALE and one.max > 1 for key, one in found.items())
-    return {} if magnified and list(broken) == [GRADS] else broken
+    # Infinities that reach neither gradients nor weights are a mask's.
+    masks = not any(one.nans for key, one in found.items() if key.kind == ACTIVATIONS)
+    harmed = set(broken) - ({ACTIVATIONS} if masks else set()) - ({GRADS} if magnified else set())
+    return broken if harmed else {}
+
+
+def broken_in(prefix: str, pulse: Pulse) -> dict[str, list[str]]:
+    """The same for the gradients and weights of a step that is checked."""
+    return {
+        kind: tags
+        for kind, norms in ((GRADS, pulse.grads), (WEIGHTS, pulse.weights))
+        if (tags := [f"{prefix}{kind}/{name}" for name in norms if not math.isfinite(norms[name])])
+    }
 
 
 def describe(step: int, broken: dict[str, list[str]], most: int, style: str, gap: str) -> str:

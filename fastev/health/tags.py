@@ -14,7 +14,7 @@ LEARNING_RATE = "health/lr/"
 
 UNCLIPPED_NORM = "health/grad_norm_unclipped"
 BEFORE = "health/before/"
-"""Followed by GRADS or ACTIVATIONS, a slash and a layer: its norm at the steps up to an incident."""
+"""Followed by GRADS or ACTIVATIONS, a slash and a layer: its norm in the steps to an incident."""
 
 FINDINGS, FINDING_FIELDS, PLUGIN = "health/findings", "health/findings/fields", "fastev"
 """A finding is one event, with its text and a string tensor of `findings.encoded` for PLUGIN.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -16,10 +17,12 @@ from fastev.hooks.collectors import Collector, Keyed
 from fastev.hooks.eager import Eager
 from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.passes import Pass, Passes
-from fastev.hooks.selection import Place, Selector, pick_modules, places
+from fastev.hooks.selection import Place, Selector, is_activation, pick_modules, places
+from fastev.hooks.tap import Tap, spellings
 from fastev.torch_internals import (
     any_compiled,
     called_through_compile,
+    changes_of,
     recomputing,
     why_no_module_hooks,
     why_not_eager,
@@ -30,6 +33,10 @@ MAX_CALLS = 16
 
 _FUSABLE = nn.TransformerEncoderLayer
 _CURVES = {nn.ReLU: "relu", nn.ReLU6: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
+_FUNCTIONS = spellings(
+    *("relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "hardswish"),
+    *("tanh", "sigmoid", "softplus"),
+)
 _COMPILED = "this model is compiled, so watch logs its weights and gradients only"
 
 
@@ -60,6 +67,7 @@ class Activations:
         """Empty once activations have been given up."""
         self._passes = Passes()
         self._hooks = Hooks()
+        self._tap = Tap(self._hear, _FUNCTIONS, self._may_listen, boundary)
         self._hooked: list[tuple[str, nn.Module]] = []
         self._fusable: list[nn.Module] = []
         self._fused: list[nn.Module] = []
@@ -145,20 +153,24 @@ class Activations:
     def _detach(self) -> None:
         self._hooked = []
         self._hooks.remove()
+        self._tap.detach()
         self._eager.release()
 
     def _attach(self, tree: list[Place]) -> None:
         layout = [(place.path, place.module) for place in tree]
         self._fusable = [m for path, m in layout if path and isinstance(m, _FUSABLE)]
         if layout != self._hooked or self._fused != self._fused_now():
+            anew = layout != self._hooked
             self._hooked, self._fused = [], self._fused_now()
             self._hooks.remove()
             self._hook(tree)
+            if anew and True in self.selection:
+                self._tap.attach(tree)
             self._hooked = layout
         self._hooks.evade_compiler()
 
     def _hook(self, tree: list[Place]) -> None:
-        chosen = pick_modules(tree, self.selection)
+        chosen = pick_modules(tree, self.selection, wide=True)
         names = {id(place.module): name for name, place in chosen.items()}
         # A pass begins at whatever surrounds a chosen module, or at a child of that.
         around = {p.path for one in tree if id(one.module) in names for p in one.lineage()}
@@ -214,7 +226,8 @@ class Activations:
             current = self._passes.current
             outermost = self._passes.leave(module)
             if name is not None:
-                self._collect(current, name, module, output)
+                curves = (curve for kind, curve in _CURVES.items() if isinstance(module, kind))
+                self._collect(current, name, next(curves, ""), output)
             if outermost:
                 current.unfinished = False
                 if not current.marked:
@@ -222,19 +235,34 @@ class Activations:
         except BaseException as error:
             self._recover(f"{ACTIVATIONS}/{name}", error)
 
-    def _collect(self, current: Pass, name: str, module: nn.Module, output: Any) -> None:
-        collectors = [self.block] if self.block else []
-        if self._step and (current.training or current.in_doubt):
-            self._pending[current] = None
-            current.held = current.held or self._new_collector()
-            collectors.append(current.held)
-        if collectors:
-            call = min(current.calls[name], MAX_CALLS - 1)
-            current.calls[name] += 1
-            with self._boundary.logging(f"{ACTIVATIONS}/{name}"):
-                entries = _entries(f"{name}#{call}" if call else name, module, output)
-                for collector in collectors:
-                    collector.add(entries)
+    def _may_listen(self) -> bool:
+        wanted = bool(self.block or (self._step and self._model.training))
+        return wanted and (self._eager.is_held() or not self._tap.is_compiled())
+
+    def _hear(self, func: Any, args: Any, kwargs: Any, output: Any) -> None:
+        """A function inside an activation module is logged as that module, or is a part of it."""
+        place, innermost = self._tap.caller()
+        if place and not is_activation(innermost):
+            name = _FUNCTIONS[func]
+            curve = name.removesuffix("6") if name.removesuffix("6") in _CURVES.values() else ""
+            self._collect(self._passes.current, f"{place.path}.{name}()".lstrip("."), curve, output)
+
+    def _collect(self, current: Pass, name: str, curve: str, output: Any) -> None:
+        for_step = self._step and (current.training or current.in_doubt)
+        if not (for_step or self.block):
+            return
+        call = min(current.calls[name], MAX_CALLS - 1)
+        current.calls[name] += 1
+        with self._boundary.logging(f"{ACTIVATIONS}/{name}"):
+            entries = _entries(f"{name}#{call}" if call else name, curve, output)
+            if self.block:
+                self.block.add(entries)
+            if for_step:
+                self._pending[current] = None
+                if current.held is None:
+                    current.held, current.counted = self._new_collector(), {}
+                last = call == MAX_CALLS - 1  # Later calls merge into its key.
+                current.held.add(entries if last else _not_yet_counted(current, entries))
 
     def _settle(self, one: Pass) -> None:
         """Count what a pass has produced, unless it did not train or an error ended it."""
@@ -253,8 +281,21 @@ class Activations:
         self._boundary.failed(what, error)
 
 
-def _entries(name: str, module: nn.Module, output: Any) -> list[Keyed]:
-    curve = next((curve for kind, curve in _CURVES.items() if isinstance(module, kind)), "")
+def _not_yet_counted(current: Pass, entries: list[Keyed]) -> list[Keyed]:
+    """A block's output is often its last layer's. Such a one only gets another key."""
+    assert current.held is not None
+    new = []
+    for key, tensor in entries:
+        earlier, changes = current.counted.get(id(tensor)), changes_of(tensor)
+        if earlier and earlier[0]() is tensor and earlier[1] == changes is not None:
+            current.held.add_twin(key, earlier[2])
+        else:
+            current.counted[id(tensor)] = weakref.ref(tensor), changes, key
+            new.append((key, tensor))
+    return new
+
+
+def _entries(name: str, curve: str, output: Any) -> list[Keyed]:
     if isinstance(output, torch.Tensor):  # The usual case, without the cost of a search.
         return [(Key(ACTIVATIONS, name, curve), output)] if _has_reals(output) else []
     found = [(path, tensor) for path, tensor in nested.tensors(output) if _has_reals(tensor)]

@@ -33,6 +33,7 @@ class Collector(abc.ABC):
         self.keys: dict[Key, None] = {}
         self._boundary = boundary
         self._held: list[Keyed] = []
+        self._twins: dict[Key, Key] = {}
 
     def add(self, entries: list[Keyed]) -> None:
         """Take the values as they are now."""
@@ -44,21 +45,35 @@ class Collector(abc.ABC):
         elif entries:
             self._count(entries)
 
+    def add_twin(self, key: Key, source: Key) -> None:
+        """A key for the same values as another's. Nothing more may be added under either."""
+        self.keys[key] = None
+        self._twins[key] = source
+
     def absorb(self, other: Collector) -> None:
         """Take over what another collector of the same kind has collected."""
         self.keys.update(other.keys)
-        other._count_held()
+        other._finish()
         self._merge(other)
 
     def publish(self, report: Report | None, stamp: Stamp) -> None:
         """Have `report` called in the background, and what it returns written."""
-        self._count_held()
+        self._finish()
         self._publish(report, stamp)
 
     def _count_held(self) -> None:
         held, self._held = self._held, []
         if held:
             self._count(held)
+
+    def _finish(self) -> None:
+        self._count_held()
+        twins, self._twins = self._twins, {}
+        if twins:
+            self._copy(twins)
+
+    @abc.abstractmethod
+    def _copy(self, twins: dict[Key, Key]) -> None: ...
 
     @abc.abstractmethod
     def _count(self, entries: list[Keyed]) -> None: ...
@@ -95,6 +110,11 @@ class LocalCollector(Collector):
                     for entry in alike:
                         self._count([entry])
 
+    def _copy(self, twins: dict[Key, Key]) -> None:
+        found = self._found
+        copies = ((key, found[source]) for key, source in twins.items() if source in found)
+        self._outlet.run("watch", lambda: _merge_into(found, copies))
+
     def _merge(self, other: Collector) -> None:
         assert isinstance(other, LocalCollector)
         found, more = self._found, other._found
@@ -115,6 +135,9 @@ class NullCollector(Collector):
     """For a rank that neither writes nor communicates."""
 
     def _count(self, entries: list[Keyed]) -> None:
+        pass
+
+    def _copy(self, twins: dict[Key, Key]) -> None:
         pass
 
     def _merge(self, other: Collector) -> None:

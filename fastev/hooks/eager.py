@@ -19,6 +19,9 @@ class Eager:
         self.release = functools.partial(_release, id(self))
         weakref.finalize(self, self.release).atexit = False
 
+    def is_held(self) -> bool:
+        return id(self) in _holders and bool(_saved)
+
     def hold(self) -> None:
         if not _holders:
             hold_eager(_saved)

@@ -48,6 +48,7 @@ class _Ledger:
     def __init__(self) -> None:
         # By prefix, kind and name: who has last logged it, and at what step.
         self.latest: dict[str, dict[tuple[str, str], tuple[_Author, int]]] = {}
+        self.speakers: dict[tuple[str, int], _Author] = {}  # By prefix and model.
         self.warn_once = WarnOnce()
 
     def tell_of_sharing(self, prefix: str, tag: str, authors: str) -> None:
@@ -108,6 +109,13 @@ class History:
             self._search.start()
         latest.update(dict.fromkeys(names, (self._author, step)))
         own.update(names)
+
+    def speaks(self) -> bool:
+        """Of a model's watchers with one prefix, one writes what they would all write alike."""
+        speakers, key = self._ledger.speakers, (self._prefix, id(self._author.model()))
+        if (speaker := speakers.get(key)) is None or not (speaker.is_open and speaker.model()):
+            speaker = speakers[key] = self._author
+        return speaker is self._author
 
     def close(self) -> None:
         self._author.is_open = False

@@ -69,6 +69,10 @@ class Lookout:
         while _handles and not _lookouts:
             _handles.pop().remove()
 
+    def optimizers(self) -> list[Optimizer]:
+        """All that have been named or have stepped."""
+        return [*self._steps.followed, *self._strangers]
+
     def is_followed_elsewhere(self, optimizer: Optimizer) -> bool:
         return any(one.discovers or optimizer in one._steps.followed for one in _lookouts)
 

@@ -4,8 +4,8 @@
     activations       ->    weights and gradients     ->    updates; the step is written,
                                                             and hooks are set for the next
 
-Between logged steps only optimizers have hooks, so those steps cost the same for any model. Ctrl-C
-may come anywhere: what is taken counts only once it is whole, and `end` puts the rest in order.
+Between logged steps only the checks have hooks on the model. Ctrl-C may come anywhere: what is
+taken counts only once it is whole, and `end` puts the rest in order.
 """
 
 from __future__ import annotations
@@ -13,20 +13,24 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from torch.optim import Optimizer
 
 from fastev.arguments import stamp
 from fastev.health.tags import LOSS_SCALE, Key
 from fastev.hooks.activations import Activations
+from fastev.hooks.checks import Checks
 from fastev.hooks.collectors import Collector
 from fastev.hooks.error_boundary import ErrorBoundary
+from fastev.hooks.herald import Audience, Herald
 from fastev.hooks.histories import History
 from fastev.hooks.lookout import Lookout, Stranger
+from fastev.hooks.optimizers import LearningRates
 from fastev.hooks.parameters import Parameters
 from fastev.hooks.schedule import Schedule
 from fastev.hooks.shortfall import Shortfall
-from fastev.hooks.steps import Steps
+from fastev.hooks.steps import Relayed, Steps
 from fastev.hooks.wishes import Wishes
 from fastev.outlet import Outlet
 from fastev.torch_internals import unobserved
@@ -45,7 +49,9 @@ class _Period:
     step: int
     folder: str
     collector: Collector
+    block: bool = False
     latest: dict[int, Collector] = dataclasses.field(default_factory=dict)  # By optimizer's id.
+    rates: dict[str, Any] = dataclasses.field(default_factory=dict)
     foreseen: bool = False  # Whether its passes were being collected.
     graded: bool = False
 
@@ -61,6 +67,8 @@ class Observer:
         boundary: ErrorBoundary,
         writer: SummaryWriter | None,
         collective: bool,
+        kinds: frozenset[str],
+        audience: Audience,
     ) -> None:
         self.wishes, self.boundary = wishes, boundary
         self.outlet = Outlet(writer) if writer else None
@@ -69,6 +77,7 @@ class Observer:
         self._writer = writer  # Kept alive, since it closes when it is collected.
         self._schedule, self._new_collector, self._collective = schedule, new_collector, collective
         self._reporter = self.outlet.reporter(bool(wishes.weights)) if self.outlet else None
+        self._kinds, self._rates = kinds, LearningRates()
         self._history = History(wishes, writer, schedule.given, boundary) if writer else None
         self._parameters = Parameters(wishes, boundary)
         self._activations = Activations(
@@ -78,8 +87,13 @@ class Observer:
         self.shortfall = Shortfall(
             wishes, schedule, self.steps, self._lookout, self._activations, boundary
         )
+        self.herald = Herald(audience, self._history, boundary)
+        self._checks: Checks | None = None
+        if kinds:
+            known = self._lookout.optimizers
+            self._checks = Checks(wishes, kinds, self.steps, known, self.herald, boundary)
         self._current: _Period | None = None
-        self._stopped = False
+        self._stopped = self._charted = False
 
     def start(self, optimizers: list[Optimizer], discovers: bool) -> None:
         self.steps.start(optimizers, by_hand=not (optimizers or discovers))
@@ -89,16 +103,22 @@ class Observer:
                 self._parameters.expect(_FORESEEN_STEPS)
         self._activations.restart(self._schedule.foresees())
         self._activations.refresh()
+        self._check(Checks.start)
 
-    def stop(self) -> None:
-        """This may be repeated."""
-        self._stopped = True
+    def stop(self, patient: bool) -> None:
+        """This may be repeated. If it is `patient`, it waits a little for other ranks' findings."""
+        was_running, self._stopped = not self._stopped, True
+        self._check(Checks.stop)
         self._lookout.stop()
         self.steps.remove()
         self._activations.close()
         unobserved(self._end_step)
         self._parameters.forget()
         self.shortfall.stop_probing()
+        if was_running:
+            self._check(Checks.conclude)
+            self.herald.post()
+            self.herald.collect(closing=True, patient=patient)
         if self._history:
             self._history.close()
 
@@ -111,10 +131,17 @@ class Observer:
         self._end_step()
         self._parameters.forget()
         try:
+            self.herald.deliver()
+        except Exception as error:
+            raise Relayed(error) from None
+        if self._stopped:  # By the user's function.
+            return
+        try:
             step = self._schedule.advance()
         except Exception as error:  # From the user's callable.
             self.boundary.failed("a step whose number is unknown", error)
             return
+        self._check(Checks.begin, self._schedule.last)
         if step is not None:
             self._current = _Period(step, "", self._new_collector())
         if not self._activations.attached and self._schedule.foresees():
@@ -124,6 +151,7 @@ class Observer:
     def ready(self, optimizer: Optimizer | None) -> None:
         if optimizer is not None and self._history:
             self._history.notice(optimizer)
+        self._check(Checks.ready, optimizer)
         if current := self._current:
             if passes := self._activations.take():  # A closure may be evaluated again.
                 current.collector.absorb(passes)
@@ -133,6 +161,7 @@ class Observer:
             self._take(block, optimizer)
 
     def done(self, optimizer: Optimizer, last: bool) -> None:
+        self._check(Checks.done, optimizer)
         if self.wishes.updates and (self._current or self.block):
             with self.boundary.logging("updates"):
                 periods = (p for p in (self._current, self.block) if p)
@@ -150,7 +179,7 @@ class Observer:
 
     def begin_block(self, step: int) -> None:
         folder = "" if self._schedule.every is None else "eval/"
-        self.block = _Period(step, folder, self._new_collector())
+        self.block = _Period(step, folder, self._new_collector(), block=True)
         self._activations.block = self.block.collector
         self._activations.refresh()
 
@@ -179,9 +208,21 @@ class Observer:
                 self.steps.end()
             self._activations.restart(False)
             self._activations.refresh()
+            self._check(Checks.stand_down)
+
+    def _check(self, method: Callable[..., None], *args: object) -> None:
+        if self._checks:
+            try:
+                method(self._checks, *args)
+            except Exception as error:
+                self.boundary.failed("a step's checks", error)
 
     def _prepare(self, refresh: bool = True) -> None:
         """Collect the coming passes if they may belong to a logged step."""
+        if not self._stopped:
+            self._check(Checks.prepare)
+        if self.herald.wants_full_step:  # Ranks would have to agree on it.
+            self.herald.wants_full_step, self._schedule.insists = False, not self._collective
         wanted = not self._stopped and (self._current is not None or self._schedule.foresees())
         if wanted or self._activations.attached:
             with self.boundary.logging("activations"):
@@ -190,6 +231,7 @@ class Observer:
                     self._activations.refresh()
 
     def _end_step(self) -> None:
+        self._check(Checks.end)
         period, self._current = self._current, None
         if period is None:
             return
@@ -207,6 +249,8 @@ class Observer:
         with self.boundary.logging(f"step {period.step}"):
             if (scale := self.steps.loss_scale()) is not None:
                 collector.add([(_SCALE, scale)])
+            if optimizer is not None:
+                period.rates |= self._rates.of(optimizer)
             period.graded |= self._parameters.take(collector, optimizer, self.steps.followed)
         period.latest.pop(id(optimizer), None)
         period.latest[id(optimizer)] = collector
@@ -222,13 +266,28 @@ class Observer:
             self.shortfall.note(period.collector.keys)
             if self._history:
                 self._history.note(period.folder, period.step, period.collector.keys)
+            self._write_beside(period)
+            self.herald.post()
         # Whatever has failed on this rank, the others expect it here.
         with self.boundary.logging(f"step {period.step}"):
             report = None
             if self._reporter:
                 prefix = period.folder + self.wishes.prefix
-                report = functools.partial(self._reporter.report, prefix, period.step)
+                # The checks do not see evaluation, so a block keeps the alarm until they give one.
+                told = any(one.kind == "nonfinite" for one in self.herald.findings)
+                alarm = not self._kinds or (
+                    "nonfinite" in self._kinds and period.block and not told
+                )
+                report = functools.partial(self._reporter.report, prefix, period.step, alarm=alarm)
             period.collector.publish(report, stamp(period.step))
+            self.herald.collect()
+
+    def _write_beside(self, period: _Period) -> None:
+        if self.outlet and self._history and self._history.speaks():
+            self.outlet.add_scalars(period.folder + self.wishes.prefix, period.rates, period.step)
+            if period.collector.keys and not self._charted:
+                self._charted = True
+                self.outlet.add_charts(self.wishes.prefix)
 
 
 def _without_outdated(takes: list[Collector]) -> list[Collector]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator
+from numbers import Real
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from fastev.arrays import describe
+from fastev.health.tags import LEARNING_RATE
 
 AUTO = "auto"
 
@@ -23,6 +25,22 @@ class Followed:
         self.leaves: frozenset[Followed] = frozenset(leaf for one in inner for leaf in one.leaves)
         """The innermost optimizers that a step of this one stands for."""
         self.leaves = self.leaves or frozenset([self])
+
+
+class LearningRates:
+    """A group is known by its first parameter, so it keeps its tag in a new optimizer."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[int, int] = {}
+
+    def of(self, optimizer: Optimizer) -> dict[str, Any]:
+        found = {}
+        for group in getattr(optimizer, "param_groups", ()):
+            if group["params"] and isinstance(rate := group.get("lr"), Real | torch.Tensor):
+                number = self._numbers.setdefault(id(group["params"][0]), len(self._numbers))
+                now = rate.detach().clone() if isinstance(rate, torch.Tensor) else float(rate)
+                found[f"{LEARNING_RATE}{number}"] = now
+        return found
 
 
 def checked_optimizers(given: Any) -> list[Optimizer]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
@@ -14,74 +12,12 @@ from fastev.arrays import is_dtensor, is_packed, plain_tensor
 from fastev.health.tags import GRADS, UPDATES, WEIGHTS, Key
 from fastev.hooks.collectors import Collector, Keyed
 from fastev.hooks.error_boundary import ErrorBoundary
-from fastev.hooks.optimizers import tensors_of
-from fastev.hooks.selection import Selector, pick_parameters, places
+from fastev.hooks.survey import Named, Survey, any_graded
 from fastev.hooks.wishes import Wishes
 from fastev.kernels import dispatch
 from fastev.torch_internals import gradient_scale
 
 _BATCH_VALUES = 1 << 24
-
-Named: TypeAlias = dict[str, nn.Parameter]
-
-
-class _Share(NamedTuple):
-    """What one optimizer answers for in a step."""
-
-    weights: Named
-    grads: Named
-    copied: frozenset[int]  # The parameters of which it steps master copies.
-    graded: bool  # Whether any of its parameters has a gradient, chosen or not.
-
-
-class _Survey:
-    """One walk of the model, which serves all the optimizers of a step."""
-
-    def __init__(self, model: nn.Module, weights: Sequence[Selector], grads: Sequence[Selector]):
-        tree = places(model)
-        self.all = _ready(pick_parameters(tree, (True,)))
-        self.weights, self.grads = (
-            self.all if parts == (True,) else _ready(pick_parameters(tree, parts)) if parts else {}
-            for parts in (weights, grads)
-        )
-        self.shares: dict[int, _Share] = {}
-        self._taken: set[int] = set()
-        self._unheld: list[nn.Parameter] | None = None
-
-    def share(self, optimizer: Optimizer | None, followed: Iterable[Optimizer]) -> _Share:
-        """A parameter that several hold belongs to the first that steps."""
-        if optimizer is None:
-            return _Share(self.weights, self.grads, frozenset(), _any_graded(self.all.values()))
-        if id(optimizer) not in self.shares:
-            tensors = {id(tensor): tensor for tensor in tensors_of(optimizer)}
-            foreign = [t for key, t in tensors.items() if key not in self._index and _is_ready(t)]
-            copied = frozenset(map(id, self._originals(foreign, followed)) if foreign else ())
-            own = ({key for key in tensors if key in self._index} | copied) - self._taken
-            self._taken |= own
-            names = [name for _, name in sorted(map(self._index.__getitem__, own))]
-            self.shares[id(optimizer)] = _Share(
-                {name: self.all[name] for name in names if name in self.weights},
-                {name: self.all[name] for name in names if name in self.grads},
-                copied,
-                _any_graded(self.all[name] for name in names),
-            )
-        return self.shares[id(optimizer)]
-
-    @functools.cached_property
-    def _index(self) -> dict[int, tuple[int, str]]:
-        return {id(p): (place, name) for place, (name, p) in enumerate(self.all.items())}
-
-    def _originals(
-        self, foreign: list[torch.Tensor], followed: Iterable[Optimizer]
-    ) -> list[nn.Parameter]:
-        """The parameters that these tensors, which are not the model's, may be copies of."""
-        if self._unheld is None:
-            held = {id(tensor) for optimizer in followed for tensor in tensors_of(optimizer)}
-            self._unheld = [p for p in self.all.values() if id(p) not in held]
-        if len(self._unheld) == len(self.all):
-            return self._unheld
-        shapes = {tensor.shape for tensor in foreign if tensor.element_size() >= 4}
-        return [p for p in self._unheld if p.element_size() < 4 and p.shape in shapes]
 
 
 class Parameters:
@@ -90,7 +26,7 @@ class Parameters:
         self._grads, self._updates = wishes.grads, wishes.updates
         self._weights = wishes.weights or ((True,) if self._updates else ())  # For the ratios.
         self._before: dict[int, list[tuple[str, nn.Parameter, torch.Tensor]]] = {}
-        self._surveyed: _Survey | None = None
+        self._surveyed: Survey | None = None
 
     def expect(self, steps: int) -> None:
         """Have the kernels ready for so many logged steps."""
@@ -113,7 +49,7 @@ class Parameters:
         weights, grads, copied, graded = self._survey().share(optimizer, followed)
         _add(collector, ((Key(WEIGHTS, name), p) for name, p in weights.items()))
         originals = [p for p in grads.values() if id(p) in copied and p.requires_grad]
-        if originals and not _any_graded(originals):
+        if originals and not any_graded(originals):
             self._boundary.warn_once(
                 f"watch finds no gradients, since {type(optimizer).__name__} steps copies of the "
                 "parameters and `.grad` is None by then, as under ZeRO; leave optimizer= out and "
@@ -152,22 +88,10 @@ class Parameters:
                 with self._boundary.logging(f"{UPDATES}/{name}"):
                     kept.append((name, parameter, _values(parameter).clone()))
 
-    def _survey(self) -> _Survey:
+    def _survey(self) -> Survey:
         if self._surveyed is None:
-            self._surveyed = _Survey(self._model, self._weights, self._grads)
+            self._surveyed = Survey(self._model, self._weights, self._grads)
         return self._surveyed
-
-
-def _ready(named: Named) -> Named:
-    return {name: parameter for name, parameter in named.items() if _is_ready(parameter)}
-
-
-def _is_ready(tensor: torch.Tensor) -> bool:
-    return not (nn.parameter.is_lazy(tensor) or tensor.is_meta)
-
-
-def _any_graded(parameters: Iterable[nn.Parameter]) -> bool:
-    return any(parameter.grad is not None for parameter in parameters)
 
 
 def _values(parameter: nn.Parameter) -> torch.Tensor:

@@ -21,6 +21,7 @@ import collections
 import dataclasses
 import inspect
 import threading
+import weakref
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
@@ -28,6 +29,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastev.health.tags import Key
 from fastev.hooks.collectors import Collector
 from fastev.torch_internals import callers, first_arguments, in_autograd_function
 
@@ -41,6 +43,10 @@ class Pass:
     marked: bool = False  # Whether it began at a `forward`, so that its end is not seen.
     unfinished: bool = False  # Whether an outermost call of it has yet to return.
     held: Collector | None = None  # What it has produced.
+    # By id: each tensor in `held`, how often it had been changed, and its key.
+    counted: dict[int, tuple[weakref.ref[torch.Tensor], object, Key]] = dataclasses.field(
+        default_factory=dict
+    )
     calls: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
 

@@ -25,6 +25,7 @@ class Ranks(NamedTuple):
     group: dist.ProcessGroup
     host_group: Any  # The same ranks, for what must not wait for a device.
     twins: list[int]  # Earlier ranks of the group that tensor parallelism gives the same input.
+    store: Any  # A part of the group's store that is this watcher's alone, if torch gives it.
 
 
 def is_running() -> bool:
@@ -57,7 +58,7 @@ def meet(model: nn.Module, group: dist.ProcessGroup) -> Ranks:
         else:  # `new_group` hangs if the members are in unequal numbers of groups.
             host_group = dist.ProcessGroupGloo(store, group.rank(), group.size(), _PATIENCE)
     twins = [members.index(rank) for rank in _tensor_parallel_ranks(model) if rank in members]
-    return Ranks(group, host_group, [twin for twin in twins if twin < group.rank()])
+    return Ranks(group, host_group, [twin for twin in twins if twin < group.rank()], store)
 
 
 def carries(group: dist.ProcessGroup, device_type: str) -> bool:

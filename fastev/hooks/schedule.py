@@ -21,6 +21,8 @@ class Schedule:
     def __init__(self, every: int | None, step: int | Callable[[], Any] | None) -> None:
         self.every = None if every is None else positive_int(every, "every")
         self.given = step is not None
+        self.insists = False
+        """Whether the next step is logged, whatever its number."""
         self.first: int | None = None
         self.last: int | None = None
         self._ask = step if callable(step) else None
@@ -31,10 +33,9 @@ class Schedule:
 
     def advance(self) -> int | None:
         """Count a step, and return its number if it is logged."""
-        if self.every is None:
-            return None
         step = self._now()
         due = self._due(step)
+        self.insists &= not due
         if self.last is None:
             self.first = step
         elif self._ask:
@@ -48,7 +49,7 @@ class Schedule:
 
     def foresees(self) -> bool:
         """Whether the next step may be logged."""
-        if self._ask is None or self.every is None:
+        if self._ask is None or self.every is None or self.insists:
             return self._due(self._next)
         return self.last is None or not self._reach or self._due(self.last + self._reach)
 
@@ -63,4 +64,4 @@ class Schedule:
         if self.every is None or step == self.last:
             return False
         passed = self.last is not None and step // self.every > self.last // self.every
-        return passed or step % self.every == 0
+        return self.insists or passed or step % self.every == 0

@@ -90,8 +90,7 @@ class SharedCollector(Collector):
 
     def _counts_here(self, key: Key, tensor: Any) -> bool:
         """Whether this rank is the first with its part of a DTensor."""
-        coordinate = tensor.device_mesh.get_coordinate()
-        if coordinate is None:
+        if tensor.device_mesh.get_coordinate() is None:
             return False
         self._meshes[key] = int(tensor.device_mesh.mesh.min())
         if any(place.is_partial() for place in tensor.placements):
@@ -99,11 +98,17 @@ class SharedCollector(Collector):
                 raise ValueError("it is a DTensor whose partial values are yet to be reduced")
             self._unsummed.append((key, tensor.detach().clone()))
             return False
-        places = zip(tensor.placements, coordinate, strict=True)
-        return not any(place.is_replicate() and index for place, index in places)
+        return is_first_holder(tensor)
 
     def _include(self, key: Key, part: _Part) -> None:
         self._parts[key] = self._parts[key].plus(part) if key in self._parts else part
+
+    def _copy(self, twins: dict[Key, Key]) -> None:
+        for key, source in twins.items():
+            if source in self._meshes:
+                self._meshes[key] = self._meshes[source]
+            if source in self._parts:
+                self._include(key, self._parts[source])
 
     def _merge(self, other: Collector) -> None:
         assert isinstance(other, SharedCollector)
@@ -135,7 +140,7 @@ class SharedCollector(Collector):
 
     def _agree(self) -> tuple[list[Key], torch.device, Any]:
         """The keys of all ranks, and where to merge. Drops what another rank also holds."""
-        group, host_group, _ = self._ranks
+        group, host_group, *_ = self._ranks
         rank = dist.get_rank()
         holders = {key: self._meshes.get(key, rank) for key in self.keys}
         devices = [part.row.device for part in self._parts.values()]
@@ -157,6 +162,14 @@ class SharedCollector(Collector):
         pieces = [x for part in parts for x in (part.row.to(where), blank[len(part.row) :])]
         sizes = cuda.upload(np.array([part[1:] for part in parts], np.float64), where)
         return torch.cat([torch.cat(pieces).view(len(keys), _WIDTH), sizes], 1)
+
+
+def is_first_holder(tensor: Any) -> bool:
+    """Whether no rank before this one has the same part of a DTensor."""
+    if (coordinate := tensor.device_mesh.get_coordinate()) is None:
+        return False
+    places = zip(tensor.placements, coordinate, strict=True)
+    return not any(place.is_replicate() and index for place, index in places)
 
 
 def _summed(entries: list[tuple[Key, Any]]) -> list[Keyed]:

@@ -20,7 +20,7 @@ from fastev.hooks.histories import BACKWARDS
 from fastev.hooks.lookout import Lookout, Stranger
 from fastev.hooks.optimizers import tensors_of
 from fastev.hooks.schedule import Schedule
-from fastev.hooks.selection import Selector, pick_modules, pick_parameters, places
+from fastev.hooks.selection import Selector, label, pick_modules, pick_parameters, places
 from fastev.hooks.steps import Steps
 from fastev.hooks.wishes import Wishes
 
@@ -148,7 +148,7 @@ class Shortfall:
             self._tell_of_rival()
         elif self._published:
             for kind, part in self._unmet():
-                name = part.__name__ if isinstance(part, type) else repr(part)
+                name = label(part)
                 self._warn_once(f"watch logged nothing for {kind}={name}: {_CURES[kind]}", kind)
             if packed := self._packed_layer():
                 self._warn_once(

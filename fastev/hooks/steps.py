@@ -28,14 +28,17 @@ from fastev.hooks.optimizers import Followed, outermost, wrapped_by
 from fastev.hooks.rounds import Rounds
 from fastev.torch_internals import (
     first_arguments,
-    listen_to_scalers,
     loss_scale,
-    stop_listening,
+    scaling,
     unobserved,
     untraced,
 )
 
 _HOOKED_STEP = Optimizer.profile_hook_step(print).__code__
+
+
+class Relayed(BaseException):
+    """Carries an error of the user's own code through the guard, to the training loop."""
 
 
 class Listener(Protocol):
@@ -88,7 +91,7 @@ class Steps:
                     f"{type(optimizer).__name__} takes no hooks, since it has not called "
                     "Optimizer.__init__; leave optimizer= out, and call watcher.step() before it"
                 )
-        listen_to_scalers(self)
+        scaling.listen(self)
 
     def admit(self, optimizer: Optimizer, trainable: Iterable[int]) -> None:
         """Follow an optimizer that has been discovered."""
@@ -100,7 +103,7 @@ class Steps:
                 handle.remove()
         self._handles.clear()
         self._open.clear()
-        stop_listening(self)
+        scaling.stop(self)
 
     def step_by_hand(self) -> None:
         self._guard(self._whole_step)
@@ -161,9 +164,13 @@ class Steps:
             self._open.clear()
             with self._boundary.logging("a step"):
                 unobserved(self.end)
-            if not isinstance(error, Exception):
+            if isinstance(error, Exception):
+                self._boundary.failed("a step", error)
+                return None
+            if not isinstance(error, Relayed):
                 raise
-            self._boundary.failed("a step", error)
+            theirs = error.args[0]
+        raise theirs
 
     def _whole_step(self) -> None:
         self.count += 1

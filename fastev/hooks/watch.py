@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Literal
 
 import torch.distributed as dist
@@ -17,9 +17,13 @@ from torch.optim import Optimizer
 
 from fastev.arguments import step_number, utf8
 from fastev.arrays import describe
+from fastev.health.findings import Finding
+from fastev.health.judge import chosen_kinds
 from fastev.hooks import ranks
 from fastev.hooks.collectors import Collector, LocalCollector, NullCollector
 from fastev.hooks.error_boundary import ErrorBoundary
+from fastev.hooks.herald import Audience
+from fastev.hooks.mailbox import Mailbox
 from fastev.hooks.observer import Observer
 from fastev.hooks.optimizers import checked_optimizers
 from fastev.hooks.schedule import Schedule
@@ -46,11 +50,14 @@ def watch(
     updates: bool = False,
     prefix: str = "",
     distributed: bool | dist.ProcessGroup | None = None,
+    checks: bool | Collection[str] = True,
+    on_finding: Callable[[Finding], object] | None = None,
 ) -> Watcher:
-    """Log a model's weights, gradients and activations while it trains.
+    """Log a model's weights, gradients and activations while it trains, and say what goes wrong.
 
-    A selection is a bool, a module class, a name or glob, or a tuple of these. The new watcher
-    replaces one with the same model, prefix and selections that writes to the same run.
+    A selection is a bool, a module class, a name or glob, a function of a name and its parameter or
+    module, or a tuple of these. The new watcher replaces one with the same model, prefix and
+    selections that writes to the same run.
 
     Args:
         writer: May be None on ranks other than 0.
@@ -60,12 +67,15 @@ def watch(
         step: The number of the first step, or a callable that gives the current one.
         weights: The parameters whose values are logged, as they are before the step.
         grads: The parameters whose gradients are logged: accumulated, unscaled and clipped.
-        activations: The modules whose outputs are logged. True picks every activation module or,
-            if there is none, the blocks and layers. So does None, unless the model is compiled.
+        activations: The modules whose outputs are logged. True picks the activation modules and
+            functions, the blocks and the model. So does None, unless the model is compiled.
         updates: Also log what each step adds to the weights, and its ratio to them.
         prefix: Begins every tag, to keep two models apart.
         distributed: Whether all ranks, or those of a process group, merge their values. Each of
             them must then call `watch`. By default they do if the model holds DTensors.
+        checks: Whether every step is checked for faults, or the kinds of finding to look for.
+        on_finding: Is called with each `Finding`, as the next step begins. What it raises reaches
+            the training loop.
     """
     require_version("watch")
     model = checked_model(model)
@@ -74,7 +84,9 @@ def watch(
     optimizers, discovers = checked_optimizers(optimizer), isinstance(optimizer, str)
     if updates and not (optimizers or discovers):
         raise ValueError("updates=True needs optimizer=, to see the weights after each step")
-    schedule = Schedule(every, step)
+    if not (on_finding is None or callable(on_finding)):
+        raise TypeError(f"on_finding takes a function, got {describe(on_finding)}")
+    schedule, kinds = Schedule(every, step), chosen_kinds(checks)
     wishes = Wishes.checked(
         model,
         selectors(weights, "weights"),
@@ -94,8 +106,10 @@ def watch(
     outlet = Outlet(writer) if writer else None
     old = [one for one in companions(wishes.root) if one._yields_to(wishes, outlet, group)]
     new_collector: Callable[[], Collector]
+    mailbox = None
     if group:
         met = ranks.meet(model, group)
+        mailbox = Mailbox(met) if kinds and met.store else None
         new_collector = functools.partial(SharedCollector, boundary, met, outlet)
         chosen = ranks.gathered_objects(met.host_group, [one._turn for one in old])[0]
         old = [one for one in old if one._turn in chosen]  # Rank 0 alone knows the writers.
@@ -103,9 +117,14 @@ def watch(
         new_collector = functools.partial(LocalCollector, boundary, outlet)
     else:  # There is nowhere to write and nobody to send to.
         new_collector = functools.partial(NullCollector, boundary)
-        schedule, wishes = Schedule(None, None), wishes._replace(activations=())
+        schedule, wishes = Schedule(None, step), wishes._replace(activations=())
 
-    observer = Observer(wishes, schedule, new_collector, boundary, writer, group is not None)
+    several = ranks.is_running() and dist.get_world_size() > 1
+    own_rank = dist.get_rank() if several else None
+    audience = Audience(outlet, wishes.prefix, own_rank, mailbox, on_finding)
+    observer = Observer(
+        wishes, schedule, new_collector, boundary, writer, group is not None, kinds, audience
+    )
     watcher = Watcher(observer, group)
     try:
         observer.start(optimizers, discovers)
@@ -128,7 +147,7 @@ class Watcher:
 
     def __init__(self, observer: Observer, group: dist.ProcessGroup | None) -> None:
         self._observer, self._group = observer, group
-        self._closed = self._replaced = False
+        self._closed = self._replaced = self._at_exit = False
         self._pid = os.getpid()
         alike = [one._turn for one in companions(observer.wishes.root) if one._group is group]
         self._turn: int = max(alike, default=0) + 1  # The same on each rank of the group.
@@ -146,6 +165,11 @@ class Watcher:
     def __del__(self) -> None:
         if not (self._closed or sys.is_finalizing()) and self._has_seen_training():
             self._observer.explain()
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What the checks have found so far. It is complete once the watcher is closed."""
+        return list(self._observer.herald.findings)
 
     def step(self) -> None:
         """Count a step, when `watch` has no optimizer. Call it once the gradients are final."""
@@ -180,11 +204,13 @@ class Watcher:
 
     def _close(self, explain: bool) -> None:
         was_open, self._closed = not self._closed, True
-        self._observer.stop()  # Again, if Ctrl-C has cut it short.
+        self._observer.stop(patient=explain)  # Again, if Ctrl-C has cut it short.
         if self in (beside := companions(self._observer.wishes.root)):
             beside.remove(self)
         if was_open and explain:
             self._observer.explain()
+            if not self._at_exit:
+                self._observer.herald.deliver()
 
     def _yields_to(
         self, wishes: Wishes, outlet: Outlet | None, group: dist.ProcessGroup | None
@@ -211,4 +237,5 @@ def _close_all() -> None:
     crashed = hasattr(sys, "last_value")
     for watcher in list(_open):
         if watcher._pid == os.getpid():
+            watcher._at_exit = True
             watcher._close(explain=watcher._has_seen_training() and not crashed)

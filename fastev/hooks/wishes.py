@@ -40,4 +40,5 @@ class Wishes(NamedTuple):
 
     def _selected(self) -> object:
         activations = (True,) if self.activations is None else self.activations
-        return self.prefix, set(self.weights), set(self.grads), set(activations)
+        chosen = self.weights, self.grads, activations  # A cell makes its lambda again each time.
+        return self.prefix, [{getattr(p, "__code__", p) for p in parts} for parts in chosen]

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 from fastev.arguments import positive_int
 from fastev.diagnostics import warn
+from fastev.health.findings import Finding
 from fastev.hooks.optimizers import tensors_of
 from fastev.hooks.selection import Selection
 from fastev.hooks.watch import Watcher, watch
@@ -125,6 +127,8 @@ class Watch(pl.Callback):
         updates: bool = False,
         prefix: str = "",
         distributed: bool | ProcessGroup | None = None,
+        checks: bool | Collection[str] = True,
+        on_finding: Callable[[Finding], object] | None = None,
     ) -> None:
         self._options: dict[str, Any] = {
             "every": positive_int(every, "every"),
@@ -134,9 +138,17 @@ class Watch(pl.Callback):
             "updates": updates,
             "prefix": prefix,
             "distributed": distributed,
+            "checks": checks,
+            "on_finding": on_finding,
         }
         self._watcher: Watcher | None = None
+        self._findings: list[Finding] = []
         self._by_hand = False
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What the checks have found in the latest `fit`."""
+        return self._watcher.findings if self._watcher else self._findings
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._close()
@@ -167,7 +179,10 @@ class Watch(pl.Callback):
     def _close(self) -> None:
         watcher, self._watcher = self._watcher, None
         if watcher is not None:
-            watcher.close()
+            try:
+                watcher.close()
+            finally:
+                self._findings = watcher.findings
 
 
 def _optimizers(trainer: pl.Trainer) -> list[Optimizer]:

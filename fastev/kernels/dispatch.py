@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from fastev.arrays import Array, HostValues, host_values, is_plain, is_tensor, stored_values
-from fastev.histogram.edges import DEFAULT, Bins, parse_bins
+from fastev.arrays import HostValues, host_values, is_plain, is_tensor, stored_values
+from fastev.histogram.edges import Bins, parse_bins
 from fastev.histogram.value import Histogram
 from fastev.kernels import cpu
 from fastev.kernels.host import host_histogram, sum_squares
-from fastev.kernels.protocol import SQUARES, DeviceValues, Plan
+from fastev.kernels.protocol import DeviceValues, Plan
 from fastev.settings import forced_kernel, triton_interprets
 
 if TYPE_CHECKING:
@@ -74,34 +72,9 @@ def histogram_of(values: object, bins: object) -> Histogram:
     return device.histograms_later(block, [source], Plan(parsed))()[0]
 
 
-def sums_of_squares(tensors: Sequence[object]) -> Callable[[], Array]:
-    """Start on each one's `SQUARES`. What this returns waits for them all."""
-    forced, sums = forced_kernel(), np.zeros(len(tensors))
-    places, away = [], []
-    for place, tensor in enumerate(tensors):
-        source = located(tensor, DEFAULT, forced)
-        if isinstance(source, HostValues):
-            sums[place] = sum_squares(source)
-        else:
-            places.append(place)
-            away.append(source)
-    if not away:
-        return lambda: sums
-    from fastev.kernels import device
-    from fastev.kernels.downloads import Download
-
-    downloads = []
-    for indices, found in device.count(away, SQUARES):
-        if isinstance(found, str):
-            raise RuntimeError(f"a tensor's norm is skipped: {found}")
-        downloads.append(([places[index] for index in indices], Download(found)))
-
-    def wait() -> Array:
-        for own, download in downloads:
-            sums[own] = download.wait()[:, 0]
-        return sums
-
-    return wait
+def sum_of_squares(values: object) -> float:
+    """On the host, without overflow. For a device, give `device.count` the plan `SQUARES`."""
+    return sum_squares(host_values(values))
 
 
 def _takes_host_values(forced: str) -> bool:

@@ -40,6 +40,9 @@ class Download:
         self._shape, self._device, self._sent = tuple(tensor.shape), tensor.device, time.monotonic()
         self._transfer = _start(tensor)
 
+    def has_landed(self) -> bool:
+        return self._transfer.landed() is not None
+
     def wait(self) -> Array:
         """The values. They may be pinned memory itself, so keep only copies."""
         if (values := self._transfer.landed()) is None:

@@ -24,7 +24,9 @@ class Reporter:
         self._hidden = {LOSS_SCALE} if show_weights else {LOSS_SCALE, WEIGHTS}
         self._alarmed = False
 
-    def report(self, prefix: str, step: int, found: statistics.StepHistograms) -> Iterator[Output]:
+    def report(
+        self, prefix: str, step: int, found: statistics.StepHistograms, alarm: bool = True
+    ) -> Iterator[Output]:
         tagged = [
             (self._recorder.tag(f"{prefix}{key}", "histogram"), one)
             for key, one in found.items()
@@ -44,7 +46,7 @@ class Reporter:
             )
         if health.value:
             yield health
-        if not self._alarmed and (broken := nonfinite.broken_tags(prefix, found)):
+        if alarm and not self._alarmed and (broken := nonfinite.broken_tags(prefix, found)):
             self._alarmed = True
             warn(nonfinite.describe(step, broken, _NAMES_IN_A_WARNING, "{}", "; "))
             markdown = nonfinite.describe(step, broken, len(found), "`{}`", "\n\n").encode()

@@ -36,6 +36,8 @@ class Recorder:
         """Histograms that have had a NaN or an infinity. Used in the background only."""
         self.charts: dict[object, Any] = {}
         """The custom scalar charts so far."""
+        self.finding_steps: dict[str, int] = {}
+        """By a watcher's prefix, the step of the event that holds its last finding."""
         self.group_runs: dict[str, None] = {}
         """The sub-runs of `add_scalars`, in order."""
         self.warn_once = WarnOnce(MAX_TAGS)

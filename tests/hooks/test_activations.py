@@ -78,6 +78,12 @@ class Net(nn.Module):
 
 
 ONE_PASS = {"backbone.1": 30, "blocks.0.relu": 30, "blocks.0.relu#1": 30, "blocks.1.relu": 30}
+ONE_PASS |= {"blocks.0": 30, "blocks.1": 30, "output": 30}
+
+
+def one_pass(entry):
+    """No hook sees the end of a `forward` that is called directly."""
+    return {name: n for name, n in ONE_PASS.items() if (name, entry) != ("output", "forward")}
 
 
 @pytest.mark.parametrize("kernel", ["numpy", "torch"])
@@ -93,7 +99,7 @@ def test_calls_in_a_pass_are_apart_and_passes_merge(one_step, entry):
     model = Block()
     first = [model.linear(batch(part)).relu() for part in range(3)]
     found = one_step(model, lambda: [getattr(model, entry)(batch(part)) for part in range(3)])
-    assert set(sizes(found)) == {"relu", "relu#1"}
+    assert set(sizes(found)) - {"output"} == {"relu", "relu#1"}
     assert_holds(found["activations/relu"], *first)
     assert_holds(found["activations/relu#1"], *(model.linear(x).relu() for x in first))
 
@@ -129,7 +135,7 @@ def test_a_forward_that_is_called_directly_keeps_its_locals_and_its_debugger(one
 
 def test_calls_past_the_cap_merge(one_step):
     model = Block(MAX_CALLS + 4)
-    found = sizes(one_step(model, lambda: model(batch())))
+    found = sizes(one_step(model, lambda: model(batch()), activations="relu"))
     assert len(found) == MAX_CALLS == 16
     assert (found["relu#14"], found["relu#15"]) == (30, 150)
 
@@ -147,7 +153,7 @@ def test_evaluation_does_not_leak_and_a_frozen_backbone_counts(one_step, entry):
         model.eval()
         call(batch(rows=11))
 
-    assert sizes(one_step(model, work)) == ONE_PASS
+    assert sizes(one_step(model, work)) == one_pass(entry)
 
 
 def test_entering_through_a_submodule(one_step):
@@ -161,7 +167,11 @@ def test_entering_through_a_submodule(one_step):
         with torch.no_grad():
             block(batch(rows=7))
 
-    assert sizes(one_step(model, work)) == {"blocks.0.relu": 90, "blocks.0.relu#1": 90}
+    assert sizes(one_step(model, work)) == {
+        "blocks.0": 60,
+        "blocks.0.relu": 90,
+        "blocks.0.relu#1": 90,
+    }
 
 
 @pytest.mark.parametrize("entry", ["__call__", "forward"])
@@ -179,7 +189,7 @@ def test_recomputation_is_not_counted(one_step, options, entry, monkeypatch):
     for block in model.blocks:
         block.relu.inplace = False
     found = one_step(model, lambda: getattr(model, entry)(batch()).sum().backward())
-    assert sizes(found) == ONE_PASS
+    assert sizes(found) == one_pass(entry)
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
@@ -217,7 +227,7 @@ def test_a_scripted_part_and_an_export_disturb_nothing(one_step):
         model(batch())
 
     found = one_step(model, work)
-    assert sizes(found) == {"1": 30}
+    assert sizes(found) == {"1": 30, "output": 30}
     assert "weights/0.weight" in found
 
 
@@ -304,7 +314,8 @@ def transformer():
 def test_without_activation_modules_blocks_and_layers_are_logged(one_step):
     model = transformer()
     found = one_step(model, lambda: model(batch()[None]))
-    assert list(sizes(found)) == ["0", "1.layers.0", "1.layers.1", "2"]
+    layers = [f"1.layers.{n}{part}" for n in range(2) for part in (".relu()", "")]
+    assert list(sizes(found)) == ["0", *layers, "2", "output"]
 
 
 @pytest.mark.parametrize("selection", [None, "*"])
@@ -372,4 +383,10 @@ def test_hugging_face_activations_and_outputs(one_step):
         model(torch.tensor([[1, 2, 3]]), use_cache=False).last_hidden_state.sum().backward()
 
     found = one_step(model, work, activations=(True, "output"))
-    assert sizes(found) == {"h.0.mlp.act": 96, "h.1.mlp.act": 96, "output": 24}
+    assert sizes(found) == {
+        "h.0.mlp.act": 96,
+        "h.0": 24,
+        "h.1.mlp.act": 96,
+        "h.1": 24,
+        "output": 24,
+    }

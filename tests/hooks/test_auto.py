@@ -212,7 +212,7 @@ def test_their_work_grows_as_their_number(writer, auto):
         optimizers = stepped_in_backward(model)
         options = {"optimizer": "auto" if auto else optimizers, "prefix": str(depth)}
         with fastev.watch(model, writer, every=2, updates=True, **options):
-            return calls_in(lambda: [model(batch()).sum().backward() for _ in range(4)])
+            return calls_in(lambda: [model(batch()).square().mean().backward() for _ in range(4)])
 
     work(1)
     assert work(80) < 4.4 * work(20)

@@ -149,7 +149,7 @@ def test_a_compiled_optimizer_step(writer, run, backend):
     step = torch.compile(lambda: optimizer.step(), backend=backend)
     with fastev.watch(model, writer, optimizer=optimizer, every=2):
         for _ in range(5):
-            model(batch()).sum().backward()
+            model(batch()).square().mean().backward()
             step()
     writer.close()
     assert backend.runs == 5

@@ -98,7 +98,7 @@ def test_a_run_of_skipped_steps_is_logged_and_raises_the_alarm(writer, run, fuse
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)
     scaler = torch.amp.GradScaler("cpu", init_scale=8)
     with pytest.warns(UserWarning, match="at step 4; gradients: grads/0.weight"):
-        with fastev.watch(model, writer, optimizer=optimizer, every=2):
+        with fastev.watch(model, writer, optimizer=optimizer, every=2, checks=False):
             for _ in range(7):
                 scaled_step(model, optimizer, scaler, torch.nan)
         writer.close()
@@ -137,7 +137,7 @@ def test_several_optimizers_make_one_step(writer, run, every, second_every):
     model = mlp()
     first, second = sgd(model[0]), sgd(model[2:])
     grads = []
-    with fastev.watch(model, writer, optimizer=[first, second], every=every):
+    with fastev.watch(model, writer, optimizer=[first, second], every=every, checks=False):
         for step in range(7):
             model(batch(step, rows=step + 1)).sum().backward()
             grads.append([model[0].weight.grad.clone(), model[2].weight.grad.clone()])

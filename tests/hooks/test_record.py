@@ -11,7 +11,7 @@ from tests.hooks.models import assert_holds, batch, hook_count, logged, mlp, sgd
 def test_record_logs_an_epoch_once(writer, run):
     model, twin = mlp(), mlp()
     optimizer, twins = sgd(model), sgd(twin)
-    with fastev.watch(model, writer, optimizer=optimizer, every=None) as watcher:
+    with fastev.watch(model, writer, optimizer=optimizer, every=None, checks=False) as watcher:
         with watcher.record(7):
             train(model, optimizer, 3)
             optimizer.zero_grad()

@@ -37,7 +37,7 @@ def test_a_step_holds_the_values_that_the_optimizer_saw(writer, run, kernel, mon
     with fastev.watch(model, writer, optimizer=optimizer, every=3, updates=True):
         train(model, optimizer, 7)
     writer.close()
-    assert len(steps(run)) == 2 + 3 * 6
+    assert len(steps(run)) == 3 + 3 * 6
     assert set(map(tuple, steps(run).values())) == {(0, 3, 6)}
 
     train(twin, twins, 3)
@@ -148,7 +148,7 @@ def test_stepping_by_hand(writer, run):
 def test_hooks_exist_only_on_logged_steps_and_close_removes_them(writer, run):
     model = mlp()
     optimizer = sgd(model)
-    watcher = fastev.watch(model, writer, optimizer=optimizer, every=3)
+    watcher = fastev.watch(model, writer, optimizer=optimizer, every=3, checks=False)
     counts = []
     for _ in range(6):
         counts.append(hook_count(model))
@@ -282,7 +282,7 @@ def test_the_first_nonfinite_values_are_named_once(writer, run):
     model = mlp()
     optimizer = sgd(model)
     with pytest.warns(UserWarning, match="NaN or infinite") as said:
-        with fastev.watch(model, writer, optimizer=optimizer, every=1):
+        with fastev.watch(model, writer, optimizer=optimizer, every=1, checks=False):
             train(model, optimizer, 1)
             model[2].weight.data[0, 0] = torch.nan
             train(model, optimizer, 3)

@@ -25,7 +25,7 @@ def example(tmp_path, monkeypatch, capsys):
 
 def test_digits(example):
     run = example("digits.py")
-    assert names(run, "activations") == {"relu1", "relu2", "tanh"}
+    assert names(run, "activations") == {"relu1", "relu2", "tanh", "output"}
     assert set(map(tuple, steps(run).values())) == {tuple(range(0, 240, 10))}
     assert logged(run)["activations/tanh", 30].num == 50 * 32  # Just after an evaluation.
     assert len(scalars(run)["train/loss"]) == 240
@@ -36,7 +36,7 @@ def test_unet_plus_plus(example):
     run = example("unet_plus_plus.py")
     blocks = [f"nodes.{level}.{column}" for level in range(3) for column in range(3 - level)]
     relus = {f"{block}.relu{call}" for block in blocks for call in ("", "#1")}
-    assert names(run, "activations") == relus | {"head.1"}
+    assert names(run, "activations") == relus | {*blocks, "head.1", "output"}
     (_, first), *_, (_, last) = scalars(run)["loss"]
     assert last < first / 3
     (_, first), *_, (_, last) = scalars(run)["health/saturated/head.1"]

@@ -1,0 +1,96 @@
+"""Running the rules, so that one cause gives one finding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from fastev.health.findings import KINDS, Finding
+from fastev.health.pulse import Pulse
+from fastev.health.rules.attention import AttentionLogits
+from fastev.health.rules.dead_units import DeadUnits
+from fastev.health.rules.exploding import Exploding
+from fastev.health.rules.large_updates import LargeUpdates
+from fastev.health.rules.lost_updates import LostUpdates
+from fastev.health.rules.nonfinite import Nonfinite
+from fastev.health.rules.rule import Rule
+from fastev.health.rules.saturated import Saturated
+from fastev.health.rules.spike import Spike
+from fastev.health.rules.underflow import Underflow
+from fastev.health.rules.untrained import Untrained
+from fastev.health.rules.vanishing import Vanishing
+
+RULES: tuple[type[Rule], ...] = (  # Causes come before their consequences.
+    LargeUpdates,
+    Exploding,
+    Spike,
+    AttentionLogits,
+    DeadUnits,
+    Saturated,
+    Underflow,
+    Vanishing,
+    LostUpdates,
+    Untrained,
+)
+_QUIET_STEPS, _MOST_OF_A_KIND = 256, 4
+"""A kind is told again only of another place, and once it has not held for so many steps."""
+
+
+def chosen_kinds(checks: Any) -> frozenset[str]:
+    if isinstance(checks, bool):
+        return frozenset(KINDS if checks else ())
+    if not isinstance(checks, Iterable):
+        raise TypeError(f"checks takes a bool or a collection of kinds, got {checks!r}")
+    kinds = frozenset([checks] if isinstance(checks, str) else checks)
+    if unknown := kinds.difference(KINDS):
+        raise ValueError(f"checks: {min(map(repr, unknown))} is none of {', '.join(KINDS)}")
+    return kinds
+
+
+class Judge:
+    def __init__(self, kinds: Collection[str]) -> None:
+        self.nonfinite = Nonfinite()
+        self.incident = False
+        """Whether the last step began a NaN or was a spike, told or not."""
+        self.curious = False
+        self._kinds = kinds
+        self._rules = [rule() for rule in RULES if rule.kind in kinds]
+        self._frequent = [rule for rule in self._rules if not rule.sampled]
+        self._held: dict[str, int] = {}  # The age at which each kind last held.
+        self._told: dict[str, set[str]] = {}
+        self._age = 0
+
+    def see(self, pulse: Pulse) -> list[Finding]:
+        self._age, self.incident, self.curious = pulse.age, False, False
+        if finding := self.nonfinite.see(pulse):
+            self.incident = finding.kind in self._kinds
+            return [finding] if self.incident and self._is_news(self.nonfinite, finding) else []
+        if self.nonfinite.is_broken or not math.isfinite(pulse.norm):
+            return []
+        found = []
+        for rule in self._rules if pulse.changes else self._frequent:
+            if finding := rule.see(pulse):
+                self.incident |= isinstance(rule, Spike)
+                found += [finding] * self._is_news(rule, finding)
+            self.curious |= rule.curious
+        return found
+
+    def conclude(self) -> Iterator[Finding]:
+        for rule in () if self.nonfinite.is_broken else self._rules:
+            if (finding := rule.conclude()) and self._is_news(rule, finding):
+                yield finding
+
+    def _is_news(self, rule: Rule, finding: Finding) -> bool:
+        explained = any(map(self._holds, rule.causes))
+        # These two give each fault once, whatever else is wrong.
+        goes_on = self._holds(rule.kind) and not isinstance(rule, Nonfinite | Untrained)
+        self._held[rule.kind] = self._age
+        told = self._told.setdefault(rule.kind, set())
+        if explained or goes_on or finding.where[0] in told or len(told) >= _MOST_OF_A_KIND:
+            return False
+        told.add(finding.where[0])
+        return True
+
+    def _holds(self, kind: str) -> bool:
+        return self._age - self._held.get(kind, -_QUIET_STEPS) < _QUIET_STEPS

@@ -1,0 +1,81 @@
+"""Gradients or activations that grow by orders of magnitude, with depth or with time."""
+
+from __future__ import annotations
+
+import statistics
+
+from fastev.health.findings import Finding
+from fastev.health.pulse import Pulse
+from fastev.health.rules import depth
+from fastev.health.rules.rule import Rule, Streak
+
+GROWTH, HUGE = 1e3, 1e3
+"""Both are needed, since what starts tiny grows as much on its way to an ordinary size."""
+MIDWAY = 1e5
+"""For activations that a final norm brings down again. A language model's reach thousands."""
+SAMPLES, START = 2, 3
+
+
+class Exploding(Rule):
+    kind = "exploding"
+    causes = ("large_updates",)
+    sampled = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._streak = Streak()
+        self._norms: list[float] = []
+        self._first: dict[str, float] = {}
+
+    def see(self, pulse: Pulse) -> Finding | None:
+        seen = self._with_time(pulse) or _of_activations(pulse) or _of_gradients(pulse)
+        length = self._streak.note(seen, pulse.step)
+        # A spike is over in a step or two, so growth with time must last longer than that.
+        wanted = SAMPLES if pulse.age < SAMPLES else 2 * SAMPLES
+        self.curious = 0 < length < wanted
+        return self.finding(self._streak.since, *seen) if seen and length >= wanted else None
+
+    def _with_time(self, pulse: Pulse) -> tuple[list[str], str] | None:
+        cure = "Lower the learning rate, and look for a loss that has no lower bound."
+        sizes = {call.layer: call.rms for call in depth.outputs(pulse)}
+        self._first = sizes | self._first
+        if grown := [one for one in sizes if sizes[one] > max(GROWTH * self._first[one], HUGE)]:
+            return grown, (
+                f"activations explode: the RMS of {grown[0]}'s output has gone from "
+                f"{self._first[grown[0]]:.3g} to {sizes[grown[0]]:.3g}. {cure}"
+            )
+        if len(self._norms) < START:
+            self._norms += [pulse.norm] * bool(pulse.norm)
+        elif pulse.norm > max(GROWTH * (start := statistics.median(self._norms)), HUGE):
+            layers = pulse.grads_by_layer()
+            leading = max(layers, key=layers.__getitem__)
+            return [leading], (
+                f"gradients explode: their norm has gone from {start:.3g} to {pulse.norm:.3g}, "
+                f"most of it in {leading}. {cure}"
+            )
+        return None
+
+
+def _of_activations(pulse: Pulse) -> tuple[list[str], str] | None:
+    if not (calls := depth.outputs(pulse)):
+        return None
+    first, peak = calls[0], max(calls, key=lambda call: call.rms)
+    base = max(first.rms, HUGE / GROWTH)
+    if calls[-1].rms <= GROWTH * base and peak.rms <= MIDWAY * base:
+        return None
+    swollen = next(call for call in calls if call.rms > GROWTH**0.5 * base)
+    return [swollen.layer, peak.layer], (
+        f"activations explode with depth: their RMS is {first.rms:.3g} after {first.layer}, "
+        f"{swollen.rms:.3g} after {swollen.layer} and {peak.rms:.3g} after {peak.layer}. The "
+        "weights start too large: use an initialisation that keeps the variance, or normalise."
+    )
+
+
+def _of_gradients(pulse: Pulse) -> tuple[list[str], str] | None:
+    found = depth.ends(pulse)
+    if not (found and found.back and found.front > max(GROWTH * found.back, HUGE)):
+        return None
+    return [found.first], (
+        f"gradients explode with depth: their norm is {found.back:.3g} near {found.last}, but "
+        f"{found.front:.3g} near {found.first}. Use residual connections or smaller weights."
+    )

@@ -1,0 +1,99 @@
+"""Parameters that need gradients, but are in no optimizer or never get any."""
+
+from __future__ import annotations
+
+from fastev.health.findings import Finding
+from fastev.health.pulse import Pulse
+from fastev.health.rules.rule import Rule, grouped
+
+UNHELD = 2
+"""In how many samples a parameter must have had a gradient, and not have changed."""
+CALLED, UNCALLED, AT_THE_END = 16, 256, 32
+"""How many steps it may go without any. One that is not called may be an expert that sits out."""
+
+
+class Untrained(Rule):
+    kind = "untrained"
+    causes = ("dead_units", "underflow", "vanishing", "saturated", "large_updates", "exploding")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._graded: set[str] = set()
+        self._zero: set[str] = set()  # With only zeros for gradients, as a bias before a norm may.
+        self._since: dict[str, tuple[int, int, float]] = {}  # The step, age and digest.
+        self._unheld: dict[str, int] = {}
+        self._told: set[str] = set()
+        self._last: Pulse | None = None
+        self._idle: list[str] = []
+
+    def see(self, pulse: Pulse) -> Finding | None:
+        if not self._graded.issuperset(pulse.grads):
+            self._graded.update([name for name, norm in pulse.grads.items() if norm])
+            self._zero = (self._zero | pulse.grads.keys()) - self._graded
+        if not pulse.changes:
+            return None
+        self._last, unheld, self._idle = pulse, [], []
+        for name, change in pulse.changes.items():
+            since = self._since.get(name)
+            decays = change.stepped and name not in self._graded
+            if not pulse.parts[name].trainable:
+                self._since.pop(name, None)
+            elif since is None or (since[2] != change.digest and not decays):
+                self._since[name], self._unheld[name] = (pulse.step, pulse.age, change.digest), 0
+            elif name in self._told:
+                continue
+            elif not change.held:
+                self._unheld[name] += change.orphaned
+                if self._unheld[name] >= UNHELD:
+                    unheld.append(name)
+            elif name not in self._graded and (
+                name not in self._zero or pulse.parts[name].is_matrix
+            ):
+                self._idle.append(name)
+        if unheld:
+            return self._tell(
+                unheld,
+                "{} get{s} gradients but {are} in no optimizer, so {they} never change{s}. Pass "
+                "{them} to the optimizer, after any copy of the model or change of its layers, or "
+                "freeze {them} with requires_grad_(False).",
+            )
+        return self._without_gradients(UNCALLED)
+
+    def conclude(self) -> Finding | None:
+        return self._without_gradients(AT_THE_END)
+
+    def _without_gradients(self, patience: int) -> Finding | None:
+        if not (pulse := self._last) or not self._idle:
+            return None
+        names = [
+            name
+            for name in self._idle
+            if name not in self._graded
+            and pulse.age - self._since[name][1] >= (CALLED if name in pulse.used else patience)
+        ]
+        if not (names and self._graded):  # With no gradient at all, the watcher says why.
+            return None
+        steps = pulse.age - self._since[names[0]][1]
+        return self._tell(
+            names,
+            f"{{}} {{have}} had no gradient in {steps} steps, so {{they}} {{are}} not trained. "
+            + (
+                "The forward pass uses {them}: look for a detach(), .data, .item() or no_grad on "
+                "the way to the loss, an output that is dropped, or a factor of 0."
+                if names[0] in pulse.used
+                else "Check that the forward pass uses {them}, or freeze {them}."
+            ),
+        )
+
+    def _tell(self, names: list[str], template: str) -> Finding:
+        assert self._last is not None
+        self._told.update(names)
+        self._idle = [name for name in self._idle if name not in self._told]
+        one = (
+            ("s", "is", "it", "it", "has")
+            if len(names) == 1
+            else ("", "are", "they", "them", "have")
+        )
+        words = dict(zip(("s", "are", "they", "them", "have"), one, strict=True))
+        text = template.format(grouped(names, self._last.parts), **words)
+        return self.finding(min(self._since[name][0] for name in names), names, text)

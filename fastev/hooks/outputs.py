@@ -1,0 +1,125 @@
+"""The norm of each layer's output, in every training pass."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastev import nested
+from fastev.arrays import has_memory, is_packed
+from fastev.health.pulse import Call
+from fastev.hooks.anatomy import Anatomy
+from fastev.hooks.attach import ShyHooks
+from fastev.hooks.error_boundary import ErrorBoundary
+from fastev.hooks.meter import Meter, Number, Unmeasured
+from fastev.torch_internals import changes_of, recomputing
+
+MOST_CALLS = 4096
+_PASSIVE = (nn.Identity, nn.Flatten, nn.Dropout)
+
+
+class Outputs:
+    """It does without the frames that `Passes` reads, which would cost more than the norms."""
+
+    def __init__(self, root: nn.Module, meter: Meter, boundary: ErrorBoundary) -> None:
+        self.hooks = ShyHooks()
+        self._root, self._meter, self._boundary = root, meter, boundary
+        self._layout: list[tuple[str, nn.Module]] = []
+        self._calls: list[Call] = []
+        self._inputs: list[Number] = []
+        self._inside = False  # Whether the model's own call is a training pass.
+        self._last: tuple[Any, object, Any] = (None, None, None)  # A tensor, its changes, its norm.
+
+    def attach(self, anatomy: Anatomy) -> None:
+        layout = [(place.path, place.module) for place in anatomy.tree]
+        if layout == self._layout:
+            return
+        self.detach()
+        for name, place in anatomy.layers.items():
+            if place.module is self._root:
+                self.hooks.before(place, self._begin, with_kwargs=True)
+                self.hooks.after(place, functools.partial(self._end, name))
+            elif type(place.module) not in _PASSIVE:
+                self.hooks.after(place, functools.partial(self._leave, name))
+        self.hooks.settle()
+        self._layout = layout
+
+    def detach(self) -> None:
+        self._layout = []
+        self.hooks.remove()
+
+    def is_training(self) -> bool:
+        return self._inside or (self._root.training and torch.is_grad_enabled())
+
+    def take(self) -> tuple[list[Call], list[Number]]:
+        """The calls since the last time, and the norms of the model's inputs."""
+        taken = self._calls, self._inputs
+        self._calls, self._inputs, self._inside, self._last = [], [], False, (None, None, None)
+        return taken
+
+    @property
+    def count(self) -> int:
+        return len(self._calls)
+
+    def _begin(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
+        self._inside = module.training and torch.is_grad_enabled() and not recomputing()
+        if not self._inside or len(self._calls) >= MOST_CALLS:
+            return
+        try:
+            self.hooks.renew()
+            simple = len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor)
+            for tensor in args if simple else [one for _, one in nested.tensors((args, kwargs))]:
+                if _is_measurable(tensor):
+                    self._inputs.append(norm := self._meter.norm(tensor))
+                    self._last = weakref.ref(tensor), changes_of(tensor), norm
+        except Unmeasured:
+            pass
+        except Exception as error:
+            self._boundary.failed("the norms of the model's inputs", error)
+
+    def _end(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if self._inside:
+            self._leave(name, module, args, output)
+        self._inside = False
+
+    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if not self.is_training() or len(self._calls) >= MOST_CALLS or recomputing():
+            return
+        try:
+            if not isinstance(output, torch.Tensor):
+                output = _first(output)
+            if output is None or not _is_measurable(output):
+                return
+            (last, changes, given), now = self._last, changes_of(output)
+            last = last and last()
+            if last is output and changes == now is not None:
+                return
+            norm = self._meter.norm(output)
+            if type(norm) is float and norm < math.inf:
+                given = None
+            elif (first := _first(args)) is None or not _is_measurable(first):
+                given = 0.0 if args else None  # Such as the indices of an embedding.
+            elif first is not last:
+                given = None if first is output else self._meter.norm(first)
+            self._calls.append(Call(name, output.numel(), norm, given))  # type: ignore[arg-type]
+            self._last = weakref.ref(output), now, norm
+        except Unmeasured:
+            pass
+        except Exception as error:
+            self._boundary.failed(f"the norm of the output of {name}", error)
+
+
+def _first(value: Any) -> torch.Tensor | None:
+    return next((one for _, one in nested.tensors(value) if one.is_floating_point()), None)
+
+
+def _is_measurable(tensor: torch.Tensor) -> bool:
+    """Not inside a transform of `torch.func`, for one."""
+    if not tensor.is_floating_point() or tensor.is_nested or not tensor.numel():
+        return False
+    return has_memory(tensor) or (is_packed(tensor) and hasattr(tensor, "to_local"))
