@@ -36,9 +36,9 @@ from .training import adam, adamw, causal, cross_entropy, fit, sgd, supervised
 
 @healthy
 def frozen_layers(trial):
-    model = LeNet()
-    model.conv1.requires_grad_(False)
-    model.conv2.requires_grad_(False)
+    model = ResNet()
+    model.stem.requires_grad_(False)
+    model.blocks[:2].requires_grad_(False)
     return fit(trial, model, adam(model, 3e-3), supervised(model, data.images()))
 
 
@@ -373,7 +373,7 @@ def saturated_tanh_output(trial):
         def forward(self, x):
             return torch.tanh(super().forward(x))
 
-    model = Signs()
+    model = Signs(activation=F.leaky_relu)
     batches = data.mapped(data.images(), lambda x, y: (x, 2.0 * F.one_hot(y, 10) - 1))
     return fit(trial, model, adam(model), supervised(model, batches, F.mse_loss), 220)
 
@@ -517,7 +517,7 @@ def masked_language_model(trial):
 
 @healthy
 def large_targets_and_a_summed_loss(trial):
-    model = mlp(10, 64, 64, 1)
+    model = mlp(10, 64, 64, 1, activation=nn.ELU)
     batches = data.mapped(data.rows("diabetes"), lambda x, y: (x, 77 * y + 152))
     return fit(
         trial,

@@ -1,6 +1,7 @@
 """Short fine-tunes of pretrained models from the Hugging Face hub. All are healthy."""
 
 import torch
+from sklearn.datasets import load_breast_cancer
 
 from . import data
 from .catalogue import healthy_fine_tune
@@ -17,8 +18,8 @@ def load(task, name, **options):
     return getattr(transformers, f"Auto{task}").from_pretrained(name, **options)
 
 
-def tokens(name, characters):
-    return torch.tensor(load("Tokenizer", name)(data.english()[:characters]).input_ids)
+def tokens(name, text):
+    return torch.tensor(load("Tokenizer", name)(text, add_special_tokens=False).input_ids)
 
 
 def fine_tune(trial, model, loss_at, lr):
@@ -44,20 +45,22 @@ def classify_photographs(trial, name, lr, side, size, **options):
 def pretrained_gpt2(trial):
     name = "distilbert/distilgpt2"
     model = load("ModelForCausalLM", name)
-    return fine_tune(trial, model, causal(model, data.text(16, 2, tokens(name, 800))), 5e-5)
+    return fine_tune(
+        trial, model, causal(model, data.text(16, 2, tokens(name, data.english()[:800]))), 5e-5
+    )
 
 
 @healthy_fine_tune
 def pretrained_bert(trial):
-    """Tells sentences from their own words in a random order."""
+    """Tells Python's reference from the description of a medical data set."""
     name = "distilbert/distilbert-base-uncased"
-    model, text = load("ModelForSequenceClassification", name), tokens(name, 4000)
-    batches = data.text(12, 4, text[1:-1])
+    model = load("ModelForSequenceClassification", name)
+    texts = data.english(), load_breast_cancer().DESCR
+    sources = [data.text(12, 2, tokens(name, text[:1500])) for text in texts]
+    start, end = tokens(name, "[CLS] [SEP]").expand(4, 2).split(1, dim=1)
 
     def loss_at(step):
-        windows, _ = batches(step)
-        windows[2:] = windows[2:, torch.randperm(12)]
-        framed = torch.cat([text[:1].expand(4, 1), windows, text[-1:].expand(4, 1)], 1)
+        framed = torch.cat([start, torch.cat([source(step)[0] for source in sources]), end], 1)
         return model(input_ids=framed, labels=torch.tensor([0, 0, 1, 1])).loss
 
     return fine_tune(trial, model, loss_at, 5e-5)
@@ -65,7 +68,7 @@ def pretrained_bert(trial):
 
 @healthy_fine_tune
 def pretrained_resnet(trial):
-    return classify_photographs(trial, "microsoft/resnet-50", 5e-4, 64, 6)
+    return classify_photographs(trial, "microsoft/resnet-50", 1e-3, 64, 8)
 
 
 @healthy_fine_tune
