@@ -13,13 +13,12 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import os
-import sys
 import threading
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from fastev.pipeline.pool_internals import as_child, before_each_result
 
 if TYPE_CHECKING:
     from fastev.pipeline.pipeline import Pipeline
@@ -27,12 +26,11 @@ if TYPE_CHECKING:
 _pipelines: set[weakref.ref[Pipeline]] = set()
 exiting = False
 _hooked: set[bool] = set()
-_PROCESS_MODULES = ("multiprocessing", "multiprocess")  # The second is a widely used copy.
 
 
 def register(pipeline: Pipeline) -> None:
     _pipelines.add(weakref.ref(pipeline, _pipelines.discard))
-    _hook_results()
+    before_each_result(_store_all)
     remote = pipeline.destination.remote
     if remote not in _hooked:
         _hooked.add(remote)
@@ -42,30 +40,9 @@ def register(pipeline: Pipeline) -> None:
             threading._register_atexit(_main_thread_ended)  # type: ignore[attr-defined]
 
 
-def _children() -> list[Any]:
-    """This process, as each module that knows it to be a child sees it."""
-    modules = [sys.modules.get(name) for name in _PROCESS_MODULES]
-    return [module.current_process() for module in modules if module and module.parent_process()]
-
-
-def _hook_results() -> None:
-    """Pools and executors start a worker with a queue for its results, which has no buffer.
-
-    Its `put` is bound by now, so the hook goes on its connection. If these private names are
-    missing, a terminated worker loses its last moments as any killed process does.
-    """
-    for process in _children():
-        for given in getattr(process, "_args", ()):
-            if type(given).__name__.endswith("Queue") and not hasattr(given, "_buffer"):
-                pipe: Any = getattr(given, "_writer", None)
-                if hasattr(pipe, "send_bytes") and "send_bytes" not in vars(pipe):
-                    pipe.send_bytes = functools.partial(_store_then, pipe.send_bytes)
-
-
-def _store_then(send: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _store_all() -> None:
     for pipeline in _alive():
         pipeline.store_all()
-    send(*args, **kwargs)
 
 
 def _alive() -> list[Pipeline]:
@@ -74,7 +51,7 @@ def _alive() -> list[Pipeline]:
 
 def _main_thread_ended() -> None:
     for pipeline in _alive():
-        if not pipeline.drain() and _children():
+        if not pipeline.drain() and as_child():
             pipeline.close()  # For its warning, since a child may not get to `atexit`.
 
 
