@@ -58,7 +58,7 @@ bench: .venv/installed
 
 bench-peers: .venv/installed
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
-	for name in real_weights bare_kernels watchers gil keras_weights; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in real_weights bare_kernels watchers gil keras_weights reading; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 screenshots: .venv/installed
 	$(BIN)/python docs/screenshots.py

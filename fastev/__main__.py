@@ -11,6 +11,8 @@ import fastev
 from fastev.cli.terminal import printable
 
 COMMANDS = {
+    "ls": ("ls:ls", "list runs and their tags"),
+    "export": ("export:export", "write scalars as CSV, Parquet or JSON lines"),
     "run": ("run:run", "run a script with fastev in place of torch's and tensorboardX's writers"),
     "bench": ("bench:bench", "measure fastev beside its peers"),
 }

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastev._proto.wire_pb2 import Event
 from fastev.arrays import Array
 from fastev.format.records import TIME_KEY, crc32c, length_field, masked
 
@@ -161,6 +162,13 @@ class Splitter:
             return True
         [length] = _u64(header)
         return bool(header == length_field(length) and offset + HEADER + length + FOOTER > end)
+
+
+def events_in(data: bytes) -> Iterator[Event]:
+    """Those of the sound records, one by one."""
+    for block in Splitter(lambda offset, count: data[offset : offset + count], len(data)):
+        for start, end in zip(block.starts, block.ends, strict=True):
+            yield Event.FromString(block.data[start:end])
 
 
 def _likely_records(data: bytes, size: int) -> tuple[Array, Array]:

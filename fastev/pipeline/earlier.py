@@ -6,8 +6,7 @@ import os
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from fastev._proto.wire_pb2 import Event
-from fastev.format.framing import Splitter
+from fastev.format.framing import events_in
 from fastev.pipeline.destination import Destination
 
 _MOST_FILES, _MOST_BYTES = 16, 1 << 23
@@ -19,14 +18,8 @@ def logged_before(destination: Destination, tags: Collection[str], wall_time: fl
     return any(
         event.wall_time < wall_time and any(value.tag in wanted for value in event.summary.value)
         for data in _beginnings(destination)
-        for event in _events(data)
+        for event in events_in(data)
     )
-
-
-def _events(data: bytes) -> Iterator[Event]:
-    for block in Splitter(lambda offset, count: data[offset : offset + count], len(data)):
-        for start, end in zip(block.starts, block.ends, strict=True):
-            yield Event.FromString(block.data[start:end])
 
 
 def _beginnings(destination: Destination) -> Iterator[bytes]:

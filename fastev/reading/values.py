@@ -88,8 +88,11 @@ def _numbers(tensor: TensorProto) -> Array:
         raise ValueError("a tensor holds no real numbers")
     if data := tensor.tensor_content:
         numbers = np.frombuffer(data, dtype)
+    elif tensor.half_val:
+        numbers = np.array(tensor.half_val).astype(np.uint16).view(np.float16)
     else:
-        numbers = np.array(tensor.float_val or tensor.double_val)
+        listed = tensor.float_val or tensor.double_val or tensor.int_val or tensor.int64_val
+        numbers = np.array(listed or tensor.bool_val)
     if numbers.size != math.prod(_shape(tensor)):
         raise ValueError("a tensor's size is not that of its shape")
     return numbers

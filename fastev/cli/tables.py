@@ -1,0 +1,124 @@
+"""Runs as tables, a piece at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from fastev.arrays import Array
+from fastev.histogram import Histogram
+from fastev.reading.runs import Run, Runs, Series
+
+Piece: TypeAlias = "dict[str, str | Array]"
+"""Some rows, by column. A string fills its column, and a masked array has empty cells."""
+
+_PERCENTS = (1, 5, 25, 50, 75, 95, 99)
+_SHARES = np.array(_PERCENTS) / 100
+_STATISTICS = ("count", "min", "max", "mean", "std", *(f"p{percent}" for percent in _PERCENTS))
+_CELLS, _FEWEST_ROWS = 1 << 16, 256  # In a piece.
+
+
+class Source(NamedTuple):
+    """What is exported: the names of a point's numbers, and a row of them for each point."""
+
+    fields: tuple[str, ...]
+    series: Callable[[Run], dict[str, Series[Any]]]
+    rows: Callable[[Any], Array]
+
+
+def _statistics(one: Histogram) -> list[float]:
+    low, high = (one.min, one.max) if one.num else (np.nan, np.nan)
+    return [one.num, low, high, one.mean, one.std, *one.quantile(_SHARES)]
+
+
+SCALARS = Source(("value",), lambda run: run.scalars, lambda values: values[:, None])
+HISTOGRAMS = Source(
+    _STATISTICS, lambda run: run.histograms, lambda values: np.array(list(map(_statistics, values)))
+)
+
+
+def long(runs: Runs, source: Source, advance: Callable[[int], None]) -> Iterator[Piece]:
+    """A row for each point. `advance` is given the number of points that each piece held."""
+    for name, run in runs.items():
+        for tag, series in source.series(run).items():
+            for part in _parts(len(series), len(source.fields)):
+                numbers = source.rows(series.values[part])
+                yield {
+                    "run": _encodable(name),
+                    "tag": tag,
+                    "step": series.steps[part],
+                    "wall_time": series.wall_times[part],
+                    **dict(zip(source.fields, numbers.T, strict=True)),
+                }
+                advance(len(numbers))
+
+
+def wide(runs: Runs, source: Source, advance: Callable[[int], None]) -> Iterator[Piece]:
+    """A row for each step of each run, and a further one for each time that a tag repeats it."""
+    names = _column_names([tag for run in runs.values() for tag in source.series(run)], source)
+    width = len(source.fields)
+    for name, run in runs.items():
+        if not (held := source.series(run)):
+            continue
+        steps, placed = _rows_of([series.steps for series in held.values()])
+        orders = {tag: (rows, rows.argsort()) for tag, rows in zip(held, placed, strict=True)}
+        times = np.full(len(steps), np.nan)
+        for series, rows in zip(held.values(), placed, strict=True):
+            times[rows] = np.fmin(times[rows], series.wall_times)
+        sorted_cells = {
+            tag: (rows[order], source.rows(held[tag].values)[order])
+            for tag, (rows, order) in orders.items()
+        }
+        for part in _parts(len(steps), len(names) * width):
+            piece: Piece = {"run": _encodable(name), "step": steps[part], "wall_time": times[part]}
+            size = len(steps[part])
+            for tag, columns in names.items():
+                cells, empty = np.zeros((size, width)), np.ones(size, np.bool_)
+                if tag in sorted_cells:
+                    rows, numbers = sorted_cells[tag]
+                    start, end = rows.searchsorted([part.start, part.stop])
+                    at = rows[start:end] - part.start
+                    cells[at], empty[at] = numbers[start:end], False
+                    advance(len(at))
+                for column, values in zip(columns, cells.T, strict=True):
+                    piece[column] = np.ma.MaskedArray(values, empty)
+            yield piece
+
+
+def _parts(rows: int, columns: int) -> Iterator[slice]:
+    size = max(_CELLS // columns, _FEWEST_ROWS)
+    return (slice(start, start + size) for start in range(0, rows, size))
+
+
+def _column_names(tags: list[str], source: Source) -> dict[str, list[str]]:
+    """A tag with the name of one of the first columns gains underscores until it is alone."""
+    if len(source.fields) > 1:
+        return {tag: [f"{tag}/{field}" for field in source.fields] for tag in tags}
+    names = {tag: [tag] for tag in tags}
+    for tag in names.keys() & {"run", "step", "wall_time"}:
+        while names[tag][0] in names:
+            names[tag][0] += "_"
+    return names
+
+
+def _rows_of(all_steps: list[Array]) -> tuple[Array, list[Array]]:
+    """The step of each row, and the row of each point of each series."""
+    distinct = np.unique(np.concatenate(all_steps))
+    heights = np.ones(len(distinct), np.intp)
+    places = []
+    for steps in all_steps:
+        order = steps.argsort(kind="stable")
+        ascending, repeats = steps[order], np.empty(len(steps), np.intp)
+        repeats[order] = np.arange(len(steps)) - ascending.searchsorted(ascending)
+        at = distinct.searchsorted(steps)
+        np.maximum.at(heights, at, repeats + 1)
+        places.append((at, repeats))
+    tops = heights.cumsum() - heights
+    return distinct.repeat(heights), [tops[at] + repeats for at, repeats in places]
+
+
+def _encodable(name: str) -> str:
+    """A directory's name need not be UTF-8."""
+    return name.encode(errors="backslashreplace").decode()
