@@ -35,6 +35,7 @@ matrix-%: .venv/installed
 		-k 'not (torch or triton or numba)' \
 		tests/test_writer.py tests/test_golden.py tests/test_directories.py \
 		tests/kernels/test_exactness.py tests/format tests/pipeline \
+		tests/test_histogram_statistics.py tests/reading/test_damage.py \
 		--ignore tests/pipeline/test_remote.py
 
 # conda-forge has CPU builds of every torch, a tenth of the size of PyPI's.

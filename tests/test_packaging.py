@@ -88,6 +88,11 @@ def install_and_log(requirement, folder):
     assert readers.histograms(folder / "run")["weights"][0][1].sum == 6
     installed = {path.name.split("-")[0] for path in folder.glob("venv/lib/*/*/*.dist-info")}
     assert installed == {"fastev", "numpy", "protobuf", "crc32c"}
+    command = python.with_name("fastev")
+    subprocess.run([command, "export", folder / "run", "-o", folder / "a.csv"], check=True)
+    assert (folder / "a.csv").read_text().endswith(",0.5\n")
+    parquet = [command, "export", folder / "run", "-o", folder / "a.parquet"]
+    assert ".[tables]" in subprocess.run(parquet, capture_output=True, text=True).stderr
     bench = subprocess.run([python, "-I", "-m", "fastev", "bench"], capture_output=True, text=True)
     assert ".[bench]" in bench.stderr
 

@@ -1,9 +1,9 @@
-"""Reading scalars back a column at a time, whoever wrote them.
+"""Reading scalars and histograms back a column at a time, whoever wrote them.
 
 After its time and step, an event of scalars repeats an earlier one but for the numbers. So such a
 body is parsed once, with its numbers blanked, into a `Layout`. Any body that equals it outside
 those bytes parses the same way, since they are opaque to protobuf. Hashes only propose which bodies
-to compare. Whatever fits no layout is left for protobuf.
+to compare. Histograms in the usual form are only located. All else is left for protobuf.
 """
 
 from __future__ import annotations
@@ -20,17 +20,28 @@ from google.protobuf.message import DecodeError
 from fastev._proto.wire_pb2 import DT_DOUBLE, DT_FLOAT, Event, Summary
 from fastev.arrays import Array
 from fastev.format.framing import Block, every
-from fastev.format.records import STEP_KEY, SUMMARY_KEY, TIME_KEY
+from fastev.format.records import (
+    COUNTS_KEY,
+    HISTO_KEY,
+    LIMITS_KEY,
+    STATISTICS_KEYS,
+    STEP_KEY,
+    SUMMARY_KEY,
+    TAG_KEY,
+    TIME_KEY,
+    VALUE_KEY,
+)
 
-# The bytes that open the members of a `Summary.Value`, and the numbers of a `TensorProto`.
-_SIMPLE_KEY, _TENSOR_KEY, _METADATA_KEY, _TAG_KEY = 0x15, 0x42, 0x4A, 0x0A
+# The bytes that open other members of a `Summary.Value`, and the numbers of a `TensorProto`.
+_SIMPLE_KEY, _TENSOR_KEY, _METADATA_KEY = 0x15, 0x42, 0x4A
 _NUMBER_KEYS = {DT_FLOAT: (0x22, 0x2A), DT_DOUBLE: (0x22, 0x32)}
 _SHAPE_KEYS = (0x08, 0x12)
 
-_LONG = 256  # A longer body has a look taken at it first, and is worth a round by itself.
+_LEAST_HISTOGRAM = 64  # A longer body has its first value looked at.
+_LONG = 256  # Such a body is worth a round by itself.
 _FEWEST = 16  # Shorter bodies that are worth a round.
 _ROUNDS = 8
-_MOST_KNOWN_BYTES = 1 << 21
+_MOST_KNOWN_BYTES = 1 << 23
 
 
 class Layout(NamedTuple):
@@ -52,11 +63,12 @@ class Group(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """The steps and times are of all records, but mean something only for those in a group."""
+    """The steps and times are of all records, but mean something only for those listed here."""
 
     steps: Array
     wall_times: Array
     groups: list[Group]
+    histograms: Array  # For each, its record and the spans of its tag and its `HistogramProto`.
 
 
 class Decoder:
@@ -75,12 +87,12 @@ class Decoder:
         lengths = ends - bodies
         usual = (octets.take(starts) == TIME_KEY) & (octets.take(bodies) == SUMMARY_KEY)
         usual &= lengths > 0
-        long = np.flatnonzero(usual & (lengths >= _LONG))
-        usual[long] = _may_be_numbers(octets, bodies[long])
+        long = np.flatnonzero(usual & (lengths >= _LEAST_HISTOGRAM))
+        usual[long], histograms = _first_values(octets, long, bodies[long], ends[long])
         groups: list[Group] = []
         for records in _alike(np.where(usual, lengths, 0)):
             groups += self._groups(data, records, bodies, int(lengths[records[0]]))
-        return Columns(steps, every(data, "<f8")[starts + 1], groups)
+        return Columns(steps, every(data, "<f8")[starts + 1], groups, histograms)
 
     def _groups(self, data: bytes, records: Array, bodies: Array, length: int) -> Iterator[Group]:
         """Each round takes the bodies that have their numbers where a sample has."""
@@ -89,14 +101,16 @@ class Decoder:
             if len(records) < (_FEWEST if length < _LONG else 1):
                 return
             if model is None:
-                start = bodies[records[attempt * 7919 % len(records)]]
-                model = _parsed(data[start : start + length])
-            if model is not None:
-                group, taken = self._like(model, data, records, bodies.take(records))
-                if group.layouts:
-                    self._by_length[length] = group.layouts[0]
-                    yield group
-                records, model = records[~taken], None
+                sample = attempt * 7919 % len(records)
+                start = bodies[records[sample]]
+                if (model := _parsed(data[start : start + length])) is None:
+                    records = np.delete(records, sample)
+                    continue
+            group, taken = self._like(model, data, records, bodies.take(records))
+            if group.layouts:
+                self._by_length[length] = group.layouts[0]
+                yield group
+            records, model = records[~taken], None
 
     def _like(
         self, model: Layout, data: bytes, records: Array, bodies: Array
@@ -149,13 +163,36 @@ def _varints(octets: Array, at: Array, present: Array) -> tuple[Array, Array]:
     return numbers, at - more  # One that is too long ends at a byte that is no key.
 
 
-def _may_be_numbers(octets: Array, at: Array) -> Array:
-    """Whether what follows the first tag could be a number. It spares histograms and images."""
-    everywhere = np.ones(len(at), np.bool_)
-    for _ in ("summary", "value", "tag"):
-        length, at = _varints(octets, at + 1, everywhere)
-    key = octets.take(at + length, mode="clip")
-    return (key == _SIMPLE_KEY) | (key == _TENSOR_KEY) | (key == _METADATA_KEY)  # type: ignore[no-any-return]
+def _first_values(octets: Array, records: Array, at: Array, ends: Array) -> tuple[Array, Array]:
+    """Which of these bodies begin with what may be a number, and `Columns.histograms`."""
+    sound = np.ones(len(at), np.bool_)
+
+    def enter(at: Array, key: int, end: Array | None = None) -> tuple[Array, Array]:
+        """The span of the field that begins here. With `end`, it has to be the last."""
+        nonlocal sound
+        sound &= octets.take(at, mode="clip") == key
+        length, start = _varints(octets, at + 1, sound)
+        sound &= (length >= 0) & (length <= ends - start if end is None else length == end - start)
+        return start, start + length
+
+    at, _ = enter(at, SUMMARY_KEY, ends)
+    at, value_end = enter(at, VALUE_KEY)
+    tag, tag_end = enter(at, TAG_KEY)
+    key = octets.take(tag_end, mode="clip")
+    numeric = sound & ((key == _SIMPLE_KEY) | (key == _TENSOR_KEY) | (key == _METADATA_KEY))
+    sound &= (key == HISTO_KEY) & (value_end == ends)
+    if not sound.any():
+        return numeric, np.empty((0, 5), np.intp)
+    at = proto = enter(tag_end, HISTO_KEY, ends)[0]
+    for statistic in STATISTICS_KEYS:  # One that is zero is left out.
+        at = at + 9 * (octets.take(at, mode="clip") == statistic)
+    limits, middle = enter(at, LIMITS_KEY)
+    counts, _ = enter(middle, COUNTS_KEY, ends)
+    size = middle - limits
+    opening = 2 + np.searchsorted([1 << 7, 1 << 14, 1 << 21, 1 << 28], size, "right")
+    sound &= (size == ends - counts) & (size % 8 == 0) & (size > 0)
+    sound &= (limits - at == opening) & (counts - middle == opening)  # No length is padded.
+    return numeric, np.stack([records, tag, tag_end, proto, ends], axis=1)[sound]
 
 
 def _alike(lengths: Array) -> list[Array]:
@@ -209,12 +246,14 @@ def _parsed(body: bytes) -> Layout | None:
 def _number_in(body: bytes, value: Summary.Value, start: int, end: int) -> range:
     """The bytes of a value's only number. Raises `ValueError` if it holds anything else."""
     [(key, start, end)] = (
-        field for field in _fields(body, start, end) if field[0] not in (_TAG_KEY, _METADATA_KEY)
+        field for field in _fields(body, start, end) if field[0] not in (TAG_KEY, _METADATA_KEY)
     )
     if key == _SIMPLE_KEY:
         return range(start, end)
     tensor = value.tensor
-    if key == _TENSOR_KEY and math.prod(dim.size for dim in tensor.tensor_shape.dim) == 1:
+    single = math.prod(dim.size for dim in tensor.tensor_shape.dim) == 1
+    # Hyperparameters are in the metadata of a number that means nothing.
+    if key == _TENSOR_KEY and single and value.metadata.plugin_data.plugin_name != "hparams":
         [(key, start, end)] = (f for f in _fields(body, start, end) if f[0] not in _SHAPE_KEYS)
         size = 4 if tensor.dtype == DT_FLOAT else 8
         if key in _NUMBER_KEYS.get(tensor.dtype, ()) and end - start == size:

@@ -161,7 +161,8 @@ class Splitter:
         if end - offset < HEADER or len(header := self._read(offset, HEADER)) < HEADER:
             return True
         [length] = _u64(header)
-        return bool(header == length_field(length) and offset + HEADER + length + FOOTER > end)
+        footer = offset + HEADER + length
+        return header == length_field(length) and (end <= footer or footer + FOOTER > self._size)
 
 
 def events_in(data: bytes) -> Iterator[Event]:

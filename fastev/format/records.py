@@ -23,6 +23,10 @@ MAX_EVENT_BYTES = 2**31 - 1024
 TIME_KEY, STEP_KEY, SUMMARY_KEY = 0x09, 0x10, 0x2A
 """The bytes that open those fields of an `Event`."""
 
+VALUE_KEY, TAG_KEY, HISTO_KEY, LIMITS_KEY, COUNTS_KEY = 0x0A, 0x0A, 0x2A, 0x32, 0x3A
+STATISTICS_KEYS = (0x09, 0x11, 0x19, 0x21, 0x29)
+"""The same for `Summary.value`, its `tag` and `histo`, and the fields of a `HistogramProto`."""
+
 _BEFORE_PAYLOAD, _AFTER_PAYLOAD = 12, 4
 _LENGTHS_KEPT = 1024
 _u32, _u64 = struct.Struct("<I").pack, struct.Struct("<Q").pack

@@ -41,8 +41,10 @@ class Collector:
 
     def add(self, block: Block, columns: Columns) -> list[int]:
         """Returns the offsets of the records that make no sense, though their checksums match."""
-        steps, wall_times, groups = columns
+        steps, wall_times, groups, histograms = columns
         sizes = np.zeros(len(steps), np.intp)
+        located, of_located, indices = self._keep_histograms(block.data, histograms)
+        sizes[located] = 1
         for group in groups:
             sizes[group.records] = group.numbers.shape[1]
         if len(self._of_layout) > _MOST_LAYOUTS:
@@ -65,6 +67,7 @@ class Collector:
         series, found = np.empty(len(steps), np.int32), np.empty(len(steps))
         at = places[records] + np.arange(len(records)) - records.searchsorted(records)
         series[at], steps[at], wall_times[at], found[at] = numbers, own_steps, own_times, own_values
+        series[places[located]], found[places[located]] = of_located, indices
         for group in groups:
             at = places.take(group.records)[:, None] + np.arange(group.numbers.shape[1])
             known = np.array([self._of_layout[one.blank] for one in group.layouts], np.int32)
@@ -74,6 +77,19 @@ class Collector:
         for parts, part in zip(self._table, (series, steps, wall_times, found), strict=True):
             parts.append(part if kept.all() else part[kept])
         return senseless
+
+    def _keep_histograms(self, data: bytes, located: Array) -> tuple[Array, Array, Array]:
+        """The records of those whose tags are known, their series, and their places in the list."""
+        records, numbers, indices, objects = [], [], [], self._objects
+        for record, tag, tag_end, start, end in located.tolist():
+            key = HISTOGRAMS, data[tag:tag_end].decode(errors="surrogateescape")
+            if (number := self._numbers.get(key)) is not None:
+                records.append(record)
+                numbers.append(number)
+                indices.append(len(objects))
+                if number != _LEFT_OUT:
+                    objects.append(data[start:end])
+        return np.array(records, np.intp), np.array(numbers, np.intp), np.array(indices)
 
     def _visit(
         self, block: Block, records: Array, new: dict[int, Layout]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias, overload
 
@@ -15,7 +16,12 @@ from fastev.histogram.edges import DEFAULT
 Stored: TypeAlias = "bytes | Array"
 """A `HistogramProto` from `packed`, or TensorFlow 2's rows of left edge, right edge and count."""
 
+_AT_ONCE = 64
 _LIMITS = DEFAULT.values[1:]
+# A default limit is as many places from the one at zero as its logarithm says, rounded down.
+_AT_ZERO = int(_LIMITS.searchsorted(0.0))
+_PER_LOG = 1 / math.log(_LIMITS[_AT_ZERO + 2] / _LIMITS[_AT_ZERO + 1])
+_AT_ONE = 1.5 - math.log(_LIMITS[_AT_ZERO + 1]) * _PER_LOG
 
 
 class Histograms(Sequence[Histogram]):
@@ -34,10 +40,11 @@ class Histograms(Sequence[Histogram]):
     def __getitem__(self, index: int | slice) -> Histogram | Histograms:
         if isinstance(index, slice):
             return Histograms(self._stored[index])
-        return _unpacked(self._stored[index])
+        return _unpacked([self._stored[index]])[0]
 
     def __iter__(self) -> Iterator[Histogram]:
-        return map(_unpacked, self._stored)
+        for at in range(0, len(self), _AT_ONCE):
+            yield from _unpacked(self._stored[at : at + _AT_ONCE])
 
     def __repr__(self) -> str:
         return f"<{len(self):,} histograms>"
@@ -51,49 +58,71 @@ def packed(proto: HistogramProto) -> bytes:
     return proto.SerializeToString()
 
 
-def _unpacked(stored: Stored) -> Histogram:
+def _unpacked(stored: list[Stored]) -> list[Histogram]:
     with np.errstate(all="ignore"):
-        return _from_proto(stored) if isinstance(stored, bytes) else _from_rows(stored)
+        others = iter(_from_protos([one for one in stored if isinstance(one, bytes)]))
+        return [next(others) if isinstance(one, bytes) else _from_rows(one) for one in stored]
 
 
-def _from_proto(data: bytes) -> Histogram:
-    proto = HistogramProto.FromString(data)
-    size, low, high = len(proto.bucket), proto.min, proto.max
-    opening = 1 + -(-(8 * size).bit_length() // 7) if size else 0
-    counts = _whole(np.frombuffer(data, "<f8", size, len(data) - 8 * size))
-    limits = np.frombuffer(data, "<f8", size, len(data) - 16 * size - opening)
-    num = _count(proto.num) or _count(counts.sum())
-    if not num:
-        low, high = np.inf, -np.inf
-    counts, edges = _on_default_edges(limits, counts, low, high) or _as_stored(limits, counts, low)
-    return Histogram(counts, edges, num, low, high, proto.sum, proto.sum_squares)
+def _from_protos(serialised: list[bytes]) -> list[Histogram]:
+    statistics, all_limits, all_counts = [], [], []
+    for data in serialised:
+        proto = HistogramProto.FromString(data)
+        statistics.append((proto.num, proto.min, proto.max, proto.sum, proto.sum_squares))
+        size = 8 * len(proto.bucket)
+        middle = len(data) - size - 1 + (-size.bit_length() // 7)  # Before the key and the length.
+        all_limits.append(data[middle - size : middle])
+        all_counts.append(data[len(data) - size :])
+    rows, fit = _on_default_edges(all_limits, all_counts, np.array(statistics).reshape(-1, 5))
+    found = []
+    for place, (num, low, high, total, squares) in enumerate(statistics):
+        if fit[place]:
+            counts, edges = rows[place], DEFAULT.values
+        else:
+            counts, edges = _as_stored(all_limits[place], all_counts[place], low)
+        if not (num := _count(num) or _count(counts.sum())):
+            low, high = np.inf, -np.inf
+        found.append(Histogram(counts, edges, num, low, high, total, squares))
+    return found
 
 
 def _on_default_edges(
-    limits: Array, counts: Array, low: float, high: float
-) -> tuple[Array, Array] | None:
-    """Puts back the empty buckets that writers leave out, if each occupied one is a default one."""
-    occupied = counts.nonzero()[0]
-    if not occupied.size:
-        return None
-    rights, lefts = limits[occupied], limits[occupied - 1]
-    slots = _LIMITS[:-1].searchsorted(rights)
-    if not occupied[0] or lefts[0] == low:  # A first bucket may begin at the least value.
-        lefts[0] = DEFAULT.values[_LIMITS[:-1].searchsorted(low, "right")]
-    if slots[-1] == len(_LIMITS) - 1 and rights[-1] >= high:
-        rights[-1] = np.inf
-    if rights.tobytes() != _LIMITS[slots].tobytes() or (lefts != DEFAULT.values[slots]).any():
-        return None
-    spread = np.zeros(len(_LIMITS), counts.dtype)
-    spread[slots] = counts[occupied]
-    return spread, DEFAULT.values
+    all_limits: list[bytes], all_counts: list[bytes], statistics: Array
+) -> tuple[Array, list[bool]]:
+    """Rows of counts with the empty buckets put back, and which histograms those are true of.
+
+    They are true if each occupied bucket is a default one, cut at most at the extreme values.
+    """
+    limits, counts = (np.frombuffer(b"".join(parts), "<f8") for parts in (all_limits, all_counts))
+    starts = np.cumsum([0, *map(len, all_counts)]) // 8
+    occupied = (counts != 0).nonzero()[0]
+    bounds = occupied.searchsorted(starts)
+    sizes = bounds[1:] - bounds[:-1]
+    fit = sizes > 0
+    firsts, lasts = bounds[:-1][fit], bounds[1:][fit] - 1
+    _, lows, highs, _, _ = statistics[fit].T
+    lefts, rights, counts = limits.take(occupied - 1), limits.take(occupied), counts.take(occupied)
+    cut = (occupied[firsts] == starts[:-1][fit]) | (lefts[firsts] == lows)
+    lefts[firsts[cut]] = DEFAULT.values[_LIMITS[:-1].searchsorted(lows[cut], "right")]
+    rights[lasts[(lefts[lasts] == _LIMITS[-2]) & (rights[lasts] >= highs)]] = np.inf
+    powers = np.log(np.abs(rights)) * _PER_LOG + _AT_ONE
+    slots = np.copysign(powers.clip(0, _AT_ZERO + 1), rights).astype(np.intp) + _AT_ZERO
+    whole = counts.astype(np.int64)
+    wrong = _LIMITS.take(slots, mode="clip") != rights
+    wrong |= (DEFAULT.values.take(slots, mode="clip") != lefts) | (whole != counts)
+    owners = np.arange(len(sizes)).repeat(sizes)
+    fit[owners[wrong]] = False
+    rows = np.zeros((len(sizes), len(_LIMITS)), np.int64)
+    np.add.at(rows.ravel(), owners * len(_LIMITS) + slots.clip(0, len(_LIMITS) - 1), whole)
+    return rows, fit.tolist()
 
 
-def _as_stored(limits: Array, counts: Array, low: float) -> tuple[Array, Array]:
+def _as_stored(stored_limits: bytes, stored_counts: bytes, low: float) -> tuple[Array, Array]:
+    limits, counts = np.frombuffer(stored_limits, "<f8"), np.frombuffer(stored_counts, "<f8")
     if len(counts) > 1 and not counts[0]:  # It is there to give the next one a left edge.
-        return counts[1:], limits.astype(np.float64)
+        return _whole(counts[1:]), limits
     first = min(low, limits[0]) if len(limits) else 0.0
-    return counts, np.concatenate([[first], limits])
+    return _whole(counts), np.concatenate([[first], limits])
 
 
 def _from_rows(rows: Array) -> Histogram:

@@ -92,7 +92,12 @@ def _matcher(globs: Globs, what: str) -> Callable[[str], bool]:
 def _collect(file: EventFile, decoder: Decoder, collector: Collector) -> Iterator[int]:
     """Yields how far it has come."""
     damage: list[int] = []
-    with file.open() as stream:
+    try:
+        stream = file.open()
+    except (FileNotFoundError, PermissionError) as error:
+        warn(f"{file.path!r} is left out: {error.strerror or error}")
+        return
+    with stream:
 
         def read_at(offset: int, count: int) -> bytes:
             stream.seek(offset)

@@ -17,16 +17,21 @@ import numpy as np
 
 from fastev._proto.wire_pb2 import HistogramProto, Summary
 from fastev.arrays import Array, describe, to_float, to_reals
-from fastev.format.records import varint_field
+from fastev.format.records import (
+    COUNTS_KEY,
+    HISTO_KEY,
+    LIMITS_KEY,
+    STATISTICS_KEYS,
+    TAG_KEY,
+    VALUE_KEY,
+    varint_field,
+)
 from fastev.histogram import Histogram
 from fastev.histogram.edges import DEFAULT, is_default
 
 BOUNDED = float(DEFAULT.values[-2])
 """Values of a smaller magnitude are in neither of the two unbounded buckets."""
 
-# The bytes that open `Summary.value`, its `tag` and `histo`, and the fields of a `HistogramProto`.
-_VALUE_KEY, _TAG_KEY, _HISTO_KEY, _LIMITS_KEY, _COUNTS_KEY = 0x0A, 0x0A, 0x2A, 0x32, 0x3A
-_STATISTICS_KEYS = (0x09, 0x11, 0x19, 0x21, 0x29)
 _AT_ONCE = 64  # More would leave the cache.
 
 _double, _five_doubles = struct.Struct("<Bd").pack, struct.Struct("<" + 5 * "Bd").pack
@@ -86,10 +91,10 @@ def row_summaries(tags: Sequence[str], counts: Array, statistics: Array) -> list
 def _serialised(tag: str, statistics: Sequence[float], limits: bytes, counts: bytes) -> bytes:
     low, high, num, total, squares = statistics
     if low and high and total and squares:
-        a, b, c, d, e = _STATISTICS_KEYS
+        a, b, c, d, e = STATISTICS_KEYS
         head = _five_doubles(a, low, b, high, c, num, d, total, e, squares)
     else:  # protobuf leaves out 0.0, but not -0.0.
-        fields = zip(_STATISTICS_KEYS, statistics, strict=True)
+        fields = zip(STATISTICS_KEYS, statistics, strict=True)
         head = b"".join([_double(key, x) for key, x in fields if x or math.copysign(1, x) < 0])
     name = tag.encode()
     start, before_head, before_limits, before_counts = _openings(len(name), len(head), len(limits))
@@ -99,12 +104,12 @@ def _serialised(tag: str, statistics: Sequence[float], limits: bytes, counts: by
 @functools.lru_cache(maxsize=1 << 13)
 def _openings(name: int, head: int, limits: int) -> tuple[bytes, bytes, bytes, bytes]:
     """The keys and lengths that go before each part, given the parts' sizes."""
-    before_limits = varint_field(_LIMITS_KEY, limits)
+    before_limits = varint_field(LIMITS_KEY, limits)
     histo = head + 2 * (len(before_limits) + limits)
-    before_name = varint_field(_TAG_KEY, name) if name else b""
-    before_head = varint_field(_HISTO_KEY, histo)
-    start = varint_field(_VALUE_KEY, len(before_name) + name + len(before_head) + histo)
-    return start + before_name, before_head, before_limits, varint_field(_COUNTS_KEY, limits)
+    before_name = varint_field(TAG_KEY, name) if name else b""
+    before_head = varint_field(HISTO_KEY, histo)
+    start = varint_field(VALUE_KEY, len(before_name) + name + len(before_head) + histo)
+    return start + before_name, before_head, before_limits, varint_field(COUNTS_KEY, limits)
 
 
 def _packed(histogram: Histogram, max_bins: int | None) -> tuple[bytes, bytes]:

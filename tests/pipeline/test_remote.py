@@ -11,7 +11,7 @@ import pytest
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
-from fastev import SummaryWriter
+from fastev import SummaryWriter, read
 from tests import readers
 from tests.pipeline.scripts import script, steps
 from tests.readers import eventually
@@ -91,6 +91,15 @@ def s3(server):
     server.client.create_bucket(Bucket=server.bucket)
     server.url = f"s3://{server.bucket}/run"
     return server
+
+
+def test_read_sees_what_a_run_has_gained(s3):
+    for step in range(2):
+        with SummaryWriter(f"{s3.url}/one") as writer:
+            writer.add_scalar("a", step, step)
+        assert read(s3.url)["one"].scalars["a"].steps.tolist() == list(range(step + 1))
+    with pytest.raises(FileNotFoundError, match="no directory or file"):
+        read(f"{s3.url}/on")
 
 
 def test_tensorboard_reads_a_run_and_flush_makes_no_object(s3, tmp_path):
