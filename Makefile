@@ -35,6 +35,7 @@ matrix-%: .venv/installed
 		-k 'not (torch or triton or numba)' \
 		tests/test_writer.py tests/test_golden.py tests/test_directories.py \
 		tests/kernels/test_exactness.py tests/format tests/pipeline \
+		tests/test_histogram_statistics.py tests/reading/test_damage.py \
 		--ignore tests/pipeline/test_remote.py
 
 # conda-forge has CPU builds of every torch, a tenth of the size of PyPI's.
@@ -58,7 +59,7 @@ bench: .venv/installed
 
 bench-peers: .venv/installed
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
-	for name in real_weights bare_kernels watchers gil keras_weights; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in real_weights bare_kernels watchers gil keras_weights reading; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 screenshots: .venv/installed
 	$(BIN)/python docs/screenshots.py
