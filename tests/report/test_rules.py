@@ -1,0 +1,96 @@
+"""The rules for runs that `watch` did not check."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+
+from fastev.report import rules
+from fastev.report.curves import Curve, is_loss
+
+
+def curve(values):
+    return Curve(10 * np.arange(len(values)), np.array(values, float))
+
+
+def found(values, tag="loss"):
+    return [(one.kind, one.step) for one in rules.findings({tag: curve(values)}, {})]
+
+
+def falling(seed, count=500):
+    noise = np.random.default_rng(seed).lognormal(0, 0.08, count)
+    return (0.4 + 2 * np.exp(-np.arange(count) / 30)) * noise
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_planted_fault_is_found_at_its_step(seed):
+    values, at = falling(seed), np.random.default_rng(seed).integers(100, 480)
+    assert found(values) == []
+    values[at] *= 10
+    assert found(values) == [("spike", 10 * at)]
+    values[at + 5 :] = np.nan
+    assert sorted(found(values)) == [("nonfinite", 10 * at + 50), ("spike", 10 * at)]
+
+
+def test_a_loss_that_only_grows():
+    assert found(2 * 1.3 ** np.arange(40)) == [("exploding", 100)]
+    assert found(1.3 ** np.arange(40), "kl_loss") == []
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([np.nan] * 3, [("nonfinite", 0)]),
+        ([2, np.inf, 1], [("nonfinite", 10)]),
+        ([np.inf, np.nan, 2, 1], []),
+        ([1], []),
+        ([0] * 100 + [5] * 100, []),
+        ([2] * 100 + [1e-4] * 400 + [1e-2] + [1e-4] * 50, []),
+        (([1] * 99 + [9]) * 8, []),
+        ([-1] * 100 + [5], []),
+    ],
+    ids=["NaN", "inf", "stand-in", "short", "late term", "converged", "habit", "signed"],
+)
+def test_odd_losses(values, expected):
+    assert found(values) == expected
+
+
+def test_a_contest_may_leap():
+    values = falling(0)
+    values[300] *= 10
+    assert found(values, "train/value_loss") == found(values, "Loss/D") == []
+
+
+@pytest.mark.parametrize(("batch", "rate"), [(1, 0.003), (4, 0.01), (64, 0.01)])
+def test_real_training_is_quiet(batch, rate):
+    torch.manual_seed(batch)
+    images, labels = map(torch.tensor, load_digits(return_X_y=True))
+    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+    optimizer, losses = torch.optim.Adam(model.parameters(), rate), []
+    for rows in torch.randint(len(labels), (1000, batch)):
+        loss = nn.functional.cross_entropy(model(images[rows].float() / 16), labels[rows])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert [found(losses[:end]) for end in (50, 200, 1000)] == [[], [], []]
+
+
+@pytest.mark.parametrize(
+    ("tag", "flags", "steps"),
+    [
+        ("fc.weight", [0, 0, 1], [20]),
+        ("fc.grad", [0, 1, 0, 1, 1], [30]),
+        ("fc.grad", [1, 0, 0, 1], []),
+        ("masked_scores", [1, 1, 1], []),
+    ],
+)
+def test_a_histogram_must_break_and_stay_broken(tag, flags, steps):
+    assert [one.step for one in rules.findings({}, {tag: curve(flags)})] == steps
+
+
+def test_which_tags_are_losses():
+    losses = ["loss", "Loss/train", "val_loss", "trainLoss", "losses/ce", "epoch_loss", "eval/NLL"]
+    others = ["loss_scale", "best_val_loss", "glossary", "loss/weight", "accuracy", "lossless"]
+    assert list(filter(is_loss, losses + others)) == losses
