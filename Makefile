@@ -4,18 +4,26 @@ OLDEST_PYTHON ?= 3.10
 NEWEST_PYTHON ?= 3.14
 FREE_THREADED_PYTHON ?= 3.14t
 
-.PHONY: demo test lint test-matrix test-torch test-tensorflow bench bench-peers screenshots proto
+.PHONY: demo test lint chromium test-matrix test-torch test-tensorflow bench bench-peers screenshots proto
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/digits.py
 
-test: lint
+test: lint chromium
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# For the tests of the page: the one on the PATH, Debian's if we are root there, or Playwright's own.
+chromium: .venv/installed
+	@command -v chromium || command -v chromium-browser || \
+	if [ "$$(id -u)" = 0 ] && grep -qsx ID=debian /etc/os-release; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -qq -y --no-install-recommends chromium >/dev/null; \
+	else $(BIN)/playwright install --only-shell chromium; fi
 
 # The core, without torch, at both ends of what is supported and without the GIL. TensorBoard's
 # readers do not use grpcio, which would have to be compiled for free-threaded Python. With
@@ -61,8 +69,9 @@ bench-peers: .venv/installed
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
 	for name in real_weights bare_kernels watchers gil keras_weights reading; do $(BIN)/python benchmarks/$$name.py || exit; done
 
-screenshots: .venv/installed
-	$(BIN)/python docs/screenshots.py
+screenshots: chromium
+	$(BIN)/python -m docs.screenshots
+	$(BIN)/python -m docs.report_screenshots
 
 # This protoc is the last that does not stamp its output with a least runtime version.
 proto: .venv/installed

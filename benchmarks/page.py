@@ -1,23 +1,20 @@
-"""The size and opening time of the page of a large run: `python benchmarks/page.py [DIR]`.
+"""The size and opening time of the page of a large run: `python -m benchmarks.page [DIR]`.
 
 The run has 1,000 tensors at each of 1,000 steps. It goes to DIR, by default `build/large`, and is
-kept for the next time. Needs Chromium on the PATH.
+kept for the next time. Needs `make chromium`.
 """
 
-import shutil
 import statistics
 import sys
 import time
 from pathlib import Path
 
 import torch
-from playwright.sync_api import sync_playwright
 from torch import nn
 
 import fastev
 from fastev.__main__ import main as command
-
-OFFLINE = ("--disable-quic", "--disable-background-networking", "--disable-component-update")
+from tests import chromium
 
 
 class Block(nn.Sequential):
@@ -47,7 +44,7 @@ def seconds_to_open(browser, path):
     with browser.new_page(viewport={"width": 1440, "height": 4000}) as page:
         start = time.perf_counter()
         page.goto(path.as_uri())
-        page.wait_for_function("() => !document.querySelector('.plot:not(.drawn)')")
+        chromium.wait_until_drawn(page)
         return time.perf_counter() - start
 
 
@@ -57,9 +54,7 @@ def main(out):
     start = time.perf_counter()
     command(["report", str(out / "run"), "--html", str(path := out / "page.html")])
     print(f"written in {time.perf_counter() - start:.0f} s, {path.stat().st_size / 1e6:.1f} MB")
-    with sync_playwright() as playwright:
-        chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+    with chromium.launch() as browser:
         times = [seconds_to_open(browser, path) for _ in range(5)]
     print(f"opens in {statistics.median(times):.1f} s ({min(times):.1f} to {max(times):.1f})")
 

@@ -1,26 +1,30 @@
-"""Trains three small runs and photographs their pages: `python docs/report_screenshots.py [DIR]`.
+"""Trains four small runs and photographs their pages: `python -m docs.report_screenshots [DIR]`.
 
 The runs, pages and pictures go to DIR, by default `build/report`, and a run that is already there
-is kept. The README's picture is copied to `docs/images`. Needs Chromium on the PATH, and downloads
+is kept. The README's picture is copied to `docs/images`. Needs `make chromium`, and downloads
 distilgpt2.
 """
 
+import contextlib
+import runpy
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 from PIL import Image
-from playwright.sync_api import sync_playwright
-from screenshots import FLAGS, ROOT
 from sklearn.datasets import load_digits
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 import fastev
 from fastev.__main__ import main as command
+from tests import chromium
 
+ROOT = Path(__file__).resolve().parent.parent
+IN_README = "broken_language_model"
 TEXT = "".join(topics.values())  # Python's language reference.
 
 
@@ -70,6 +74,13 @@ def diverging(logdir):
     train(logdir, model, optimizer, loss, 300, 5, lambda step: 1.06 ** max(step - 150, 0))
 
 
+def broken_language_model(logdir):
+    """The example, in which one block makes a NaN."""
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        example = runpy.run_path(str(ROOT / "examples/broken_language_model.py"))
+        shutil.move(example["writer"].log_dir, logdir)
+
+
 def fine_tune(logdir):
     """Nothing is wrong here."""
     name = "distilbert/distilgpt2"
@@ -81,25 +92,23 @@ def fine_tune(logdir):
 
 
 def main(out):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        sys.exit("The screenshots need Chromium on the PATH.")
     pages = {"all": []}
-    for make in (sigmoid, diverging, fine_tune):
+    for make in (sigmoid, diverging, broken_language_model, fine_tune):
         if not (logdir := out / "runs" / make.__name__).exists():
             torch.manual_seed(0)
             make(logdir)
         pages[make.__name__] = ["--runs", make.__name__]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+    with chromium.launch() as browser:
         for name, options in pages.items():
             command(["report", str(out / "runs"), "--html", str(out / f"{name}.html"), *options])
-            with browser.new_page(viewport={"width": 1440, "height": 3000}) as page:
+            with browser.new_page(viewport={"width": 1440, "height": 5000}) as page:
                 page.goto((out / f"{name}.html").as_uri())
-                page.locator(".plot:not(.drawn)").first.wait_for(state="detached")
+                chromium.wait_until_drawn(page)
                 page.locator("body").screenshot(path=out / f"{name}.png")
-    whole = Image.open(out / "diverging.png").convert("RGB")
-    top = whole.crop((0, 0, whole.width, 1000)).quantize(256)
+                if name == IN_README:
+                    height = page.locator("#layers").bounding_box()["y"]
+    whole = Image.open(out / f"{IN_README}.png").convert("RGB")
+    top = whole.crop((0, 0, whole.width, height)).quantize(256, Image.Quantize.FASTOCTREE)
     top.save(ROOT / "docs/images/report.png", optimize=True)
 
 

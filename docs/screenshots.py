@@ -1,29 +1,24 @@
-"""Photographs each dashboard of `examples/everything.py`: `python docs/screenshots.py [DIR]`.
+"""Photographs each dashboard of `examples/everything.py`: `python -m docs.screenshots [DIR]`.
 
 All the pictures go to DIR, by default `build/screenshots`. Those that the README shows are also
-copied to `docs/images`. Needs Chromium on the PATH.
+copied to `docs/images`. Needs `make chromium`.
 """
 
 import os
 import runpy
-import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 from PIL import Image
-from playwright.sync_api import sync_playwright
+
+from tests import chromium
+from tests.tensorboard_server import serve
 
 ROOT = Path(__file__).resolve().parent.parent
 IN_README = {"images": 660, "graphs": 1000}  # How much of each, from the top.
 HEIGHTS = {"timeseries": 1750, "scalars": 1400, "images": 1200, "graphs": 1000, "mesh": 1500}
-FLAGS = (
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--enable-unsafe-swiftshader",  # The projector and meshes need WebGL, also without a GPU.
-)
+WEBGL = "--enable-unsafe-swiftshader"  # The projector and meshes need it, also without a GPU.
 
 # For each dashboard, what is on the page once its data is drawn.
 DRAWN = {
@@ -66,16 +61,11 @@ def photograph(page, url, dashboard, path):
 
 
 def main(out):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        sys.exit("The screenshots need Chromium on the PATH.")
     example = runpy.run_path(str(ROOT / "examples/everything.py"))
-    serve = runpy.run_path(str(ROOT / "tests/tensorboard_server.py"))["serve"]
     out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
+    with tempfile.TemporaryDirectory() as scratch, chromium.launch(WEBGL) as browser:
         os.chdir(scratch)  # The dashboards show the log directory as it was given.
         example["main"]("runs/everything")
-        browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
         with serve("runs", True) as server:
             server.wait("/data/plugins_listing", lambda got: got["projector"]["enabled"])
             for dashboard in DRAWN:

@@ -7,9 +7,10 @@ import shutil
 import sys
 from pathlib import Path
 
+from fastev.cli.health_text import as_json, as_text
 from fastev.cli.source import add_source, load
 from fastev.cli.terminal import Parser, Progress, printable
-from fastev.report import page, terminal
+from fastev.report import page
 from fastev.report.contents import Contents
 
 _WIDEST = 120
@@ -39,9 +40,9 @@ def report(argv: list[str]) -> None:
             made = page.page(options.path, named, lambda: progress(next(done), total))
         target.write_bytes(made.html.encode())
     if options.json:
-        print(terminal.as_json(runs))
+        print(as_json(runs))
     else:
-        print(terminal.as_text(named, min(shutil.get_terminal_size((100, 24)).columns, _WIDEST)))
+        print(as_text(named, min(shutil.get_terminal_size((100, 24)).columns, _WIDEST)))
         if options.html is not None:
             print(f"\nThe page is in {printable(options.html)}.")
     if options.check and any(run.findings for run in runs.values()):

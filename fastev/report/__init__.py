@@ -1,1 +1,1 @@
-"""Runs as terminal text, as a page, and as a tab in TensorBoard."""
+"""Runs as a summary, as a page, and as a tab in TensorBoard."""

@@ -123,6 +123,11 @@ class Contents:
         ]
         return sorted(stored + more, key=lambda finding: finding.step)
 
+    def prefix_of(self, finding: Finding) -> str:
+        """That of the watcher which found it. Its message begins with it, after any rank."""
+        message = re.sub(r"^rank \d+: ", "", finding.message)
+        return next((one for one in self.watchers if message.startswith(f"{one[:-1]}: ")), "")
+
     def _may_end_broken(self, tag: str) -> bool:
         """This spares unpacking all of its histograms."""
         series = self._run.histograms.get(tag)

@@ -58,11 +58,20 @@ function key(colours, labels, swatches) {
   return div("key", ramp, ...more);
 }
 
-// The dotted path that all names share, and each name without it.
+// The dotted path that all layers share, and each name without it. The model's output is no layer.
 function shortened(names) {
-  let shared = names[0].replace(/[^./]*$/, "");
-  while (!names.every((name) => name.startsWith(shared))) shared = shared.replace(/[^./]*.$/, "");
-  return [shared, names.map((name) => name.slice(shared.length))];
+  const layers = names.filter((name) => !/^output($|\/)/.test(name));
+  let shared = (layers[0] ?? "").replace(/[^./]*$/, "");
+  while (!layers.every((name) => name.startsWith(shared))) shared = shared.replace(/[^./]*.$/, "");
+  return [shared, names.map((name) => (name.startsWith(shared) ? name.slice(shared.length) : name))];
+}
+
+// The row of a map that has a name from a finding, or else the first row inside that module, or -1.
+function rowFor(map, finding, name) {
+  if (map.tags?.includes(name)) return map.tags.indexOf(name);
+  if (map.prefix != finding.prefix) return -1;
+  if (map.names.includes(name)) return map.names.indexOf(name);
+  return map.names.findIndex((one) => one.startsWith(`${name}.`) || one.startsWith(`${name}/`));
 }
 
 const clipped = (name) => (name.length > 34 ? `${name.slice(0, 14)}…${name.slice(-19)}` : name);
@@ -129,7 +138,8 @@ function curves(run, group, title, runs) {
     const reach = (values) => Math.log10(most(values.map(Math.abs))), own = reach(valuesOf(run));
     const finite = runs.map(valuesOf).filter((values, at) => runs[at] == run || Math.abs(reach(values) - own) < 1).flat();
     const positive = finite.filter(isSize);
-    const log = group != "rates" && least(finite) >= 0 && most(positive) > 30 * least(positive);
+    // A rate may begin or end near zero, which is no reason for a log axis.
+    const log = least(finite) >= 0 && most(positive) > 30 * (group == "rates" ? median : least)(positive);
     const ends = log ? [least(positive), most(positive)].map(Math.log10) : [least(finite), most(finite)];
     if (!log && ends[0] > 0) ends[0] = 0; // So that a small wobble looks small.
     const pad = (ends[1] - ends[0]) * 0.06 || 1, top = log ? 10 ** ends[1] : ends[1];
@@ -231,15 +241,13 @@ function heatMap(run, map, scale, what, onpick) {
   const subtitle = [shared && `in ${shared.slice(0, -1)}`, span].filter(Boolean).join(", ");
   return chart(map.prefix + KINDS[map.kind], subtitle, count * rowHeight + 46, () => {
     const rows = rowsOf(map), bases = rows.map(scale.base), stride = Math.ceil(13 / rowHeight);
-    const blamed = new Set(run.findings.map((finding) => finding.where[0]));
-    const isBlamed = (name) => blamed.has(name) || blamed.has(map.tags?.[map.names.indexOf(name)]);
+    const blamed = run.findings.map((finding) => rowFor(map, finding, finding.where[0])).filter((row) => row >= 0);
     const named = [];
     const consider = (row) => named.every((other) => Math.abs(other - row) >= stride) && named.push(row);
-    range(count).filter((row) => isBlamed(map.names[row])).forEach(consider);
-    [0, count - 1, ...range(count)].forEach(consider);
+    [...blamed, 0, count - 1, ...range(count)].forEach(consider);
     const label = (row) => {
       const text = escaped(clipped(names[row]));
-      return isBlamed(map.names[row]) ? `<b><span style="color:${ALARM}">${text}</span></b>` : text;
+      return blamed.includes(row) ? `<b><span style="color:${ALARM}">${text}</span></b>` : text;
     };
     const layer = (colours, [zmin, zmax], level) => ({
       type: "heatmap", z: rows.map((row, at) => row.map((value) => level(value, bases[at]))),
@@ -364,9 +372,7 @@ function tagFor(run, finding, name) {
   const onGradients = ["spike", "vanishing", "underflow"].includes(finding.kind);
   const order = onGradients ? ["grads", "activations"] : ["activations", "weights"];
   const maps = [...order.flatMap((kind) => run.maps.filter((map) => map.kind == kind)), ...run.maps];
-  const within = (one) => one == name || one.startsWith(`${name}.`) || one.startsWith(`${name}/`);
-  if (maps.some((map) => map.tags.includes(name))) return name;
-  return maps.map((map) => map.tags[map.names.findIndex(within)]).find(Boolean);
+  return maps.map((map) => map.tags[rowFor(map, finding, name)]).find(Boolean);
 }
 
 function pick(tag) {
@@ -383,8 +389,9 @@ function card(run, finding, at) {
   });
   const more = finding.where.length - names.length;
   const head = `${data.runs.length > 1 ? `${run.name} ` : ""}#${at + 1} ${finding.kind.replace("_", " ")}, step ${finding.step}`;
-  return div("finding", element("b", {}, head), finding.message,
-    div("where", ...names, more > 0 && `and ${more} more`));
+  const [seen] = finding.message.match(/^.*?(\. |$)/s);
+  const where = names.length && element("span", { className: "where" }, "Where:\u2002", ...names, more > 0 && `and ${more} more`);
+  return div("finding", element("b", {}, head), seen, div("advice", finding.message.slice(seen.length), " ", where));
 }
 
 function showFindings() {

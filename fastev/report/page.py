@@ -98,7 +98,9 @@ def _run(name: str, run: Contents, limits: _Limits, advance: Callable[[], object
         "steps": run.steps,
         "checked": run.is_checked,
         "verdict": verdict(run),
-        "findings": [dataclasses.asdict(finding) for finding in run.findings],
+        "findings": [
+            dataclasses.asdict(one) | {"prefix": run.prefix_of(one)} for one in run.findings
+        ],
         "losses": _curves(run.losses, blamed, limits),
         "norms": _curves(run.norms, blamed, limits),
         "rates": _curves(run.rates, blamed, limits),

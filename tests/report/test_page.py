@@ -9,6 +9,7 @@ from torch.utils import tensorboard
 
 import fastev
 from tests import readers
+from tests.chromium import wait_until_drawn
 from tests.report.conftest import report
 from tests.report.runs import train
 
@@ -30,15 +31,11 @@ def show(window, tmp_path):
     def opened(logdir):
         assert report(logdir, "--html", path)[0] == 0
         window.goto(path.as_uri())
-        drawn(window)
+        wait_until_drawn(window)
         return path
 
     yield opened
     assert troubles == []
-
-
-def drawn(window):
-    window.locator(".plot:not(.drawn)").first.wait_for(state="detached")
 
 
 def plot(window, section, title=""):
@@ -91,7 +88,7 @@ def test_a_healthy_run(window, show, tmp_path):
     assert float(low) <= start[name].min() < float(high)
 
     window.get_by_label("Colour").select_option("change")
-    drawn(window)
+    wait_until_drawn(window)
     assert point_at(window, weights, 0, 3).endswith(", 1 times its first value")
 
 
@@ -99,7 +96,7 @@ def test_an_incident_of_a_watcher_with_a_prefix(window, show, tmp_path):
     [finding], _ = train(tmp_path, breaks_at=43, prefix="critic")
     train(tmp_path, prefix="actor")
     show(tmp_path)
-    assert finding.message in window.locator("section").first.inner_text()
+    assert finding.message in window.locator("section").first.text_content()
     for title in ("Loss", "Gradient norm"):
         assert plot(window, "curves", title).evaluate("plot => plot.layout.shapes[0].x0") == 43
     outputs = plot(window, "incidents", "critic/Activations")
@@ -107,7 +104,22 @@ def test_an_incident_of_a_watcher_with_a_prefix(window, show, tmp_path):
     assert point_at(window, outputs, at, 4) == "critic/body.4\nstep 43: norm NaN"
     assert "NaN" not in point_at(window, outputs, at, 3) + point_at(window, outputs, at - 1, 4)
     assert pixels(plot(window, "layers", "critic/Gradients"), ALARM) > 10_000
-    assert "body.4" in window.locator("#distribution h3").inner_text()
+    assert window.locator("#distribution h3").inner_text() == "critic/activations/body.4"
+    blamed = ".ytick tspan[style*=bold]"
+    assert plot(window, "layers", "critic/Weights").locator(blamed).text_content() == "4.0.weight"
+    assert plot(window, "layers", "actor/Weights").locator(blamed).count() == 0
+
+
+@pytest.mark.parametrize(
+    ("rates", "axis"),
+    [(np.maximum(1, 1.2 ** np.arange(-50, 50)), "log"), (np.linspace(1, 1e-6, 100), "linear")],
+)
+def test_a_rate_that_runs_away_gets_a_log_axis(window, show, tmp_path, rates, axis):
+    with fastev.SummaryWriter(tmp_path) as writer:
+        for step, rate in enumerate(rates):
+            writer.add_scalar("train/learning_rate", rate, step)
+    show(tmp_path)
+    assert plot(window, "curves").evaluate("plot => plot.layout.yaxis.type") == axis
 
 
 def test_runs_side_by_side(window, show, tmp_path):
@@ -120,7 +132,7 @@ def test_runs_side_by_side(window, show, tmp_path):
     assert window.locator("#layers .run").all_inner_texts() == ["run0", "run1", "run3"]
     window.get_by_label("run0").uncheck()
     window.get_by_label("run2").check()
-    drawn(window)
+    wait_until_drawn(window)
     maps = plot(window, "layers").all()
     assert len({one.bounding_box()["y"] for one in maps}) == 1
     assert [point_at(window, one, 1, 0).split()[-1] for one in maps] == ["10", "100", "1000"]

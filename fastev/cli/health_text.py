@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fastev.cli.terminal import printable
 from fastev.report.contents import Contents
 from fastev.report.curves import Curve, group_starts
 from fastev.report.summary import Json, summary, verdict
@@ -40,7 +41,7 @@ def as_text(runs: Mapping[str, Contents], width: int) -> str:
 
 def _in_full(name: str, run: Contents, width: int) -> Iterator[str]:
     facts = summary(run)
-    yield plain(name) + (", steps {} to {}".format(*facts["steps"]) if facts["steps"] else "")
+    yield printable(name) + (", steps {} to {}".format(*facts["steps"]) if facts["steps"] else "")
     yield ""
     if run.findings:
         yield "Findings"
@@ -60,7 +61,7 @@ def _in_brief(runs: Mapping[str, Contents], width: int) -> Iterator[str]:
     troubled = [name for name, run in runs.items() if run.findings]
     yield f"{len(runs)} runs, {len(troubled) or 'none'} with findings"
     for name in troubled:
-        yield f"\n{plain(name)}"
+        yield f"\n{printable(name)}"
         yield from _findings(runs[name], width)
     rows = []
     for name in sorted(runs, key=lambda name: name not in troubled):
@@ -76,7 +77,7 @@ def _in_brief(runs: Mapping[str, Contents], width: int) -> Iterator[str]:
 
 def _findings(run: Contents, width: int) -> Iterator[str]:
     for finding in run.findings:
-        text = plain(f"{finding.kind}, {finding}")
+        text = printable(f"{finding.kind}, {finding}")
         yield textwrap.fill(
             text, width, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
         )
@@ -110,14 +111,9 @@ def _layer(what: str, name: str, value: float, usual: float) -> list[str]:
 
 
 def _table(rows: Sequence[Sequence[str]], most: int) -> Iterator[str]:
-    shown = [list(map(plain, row)) for row in rows[:most]]
+    shown = [list(map(printable, row)) for row in rows[:most]]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     for row in shown:
         yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
     if len(rows) > most:
         yield f"  and {len(rows) - most} more, which --json lists"
-
-
-def plain(text: str) -> str:
-    """With what a terminal would act on written as an escape."""
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
