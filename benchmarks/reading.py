@@ -80,8 +80,8 @@ def with_accumulator(run):
     import pandas
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    # Without `compression_bps` it does not also compute the Distributions dashboard.
-    found = EventAccumulator(run, {"scalars": 0, "histograms": 0}, compression_bps=()).Reload()
+    # It also computes quantiles for the Distributions dashboard. This asks for the fewest.
+    found = EventAccumulator(run, {"scalars": 0, "histograms": 0}, compression_bps=[10000]).Reload()
     tags = found.Tags()
     rows = [
         (".", tag, e.step, e.wall_time, e.value)

@@ -25,7 +25,7 @@ from fastev.arrays import Array
 from fastev.format.records import TIME_KEY, crc32c, length_field, masked
 
 HEADER, FOOTER = 12, 4
-BLOCK_BYTES = 1 << 21
+BLOCK_BYTES = 1 << 22
 PADDING = 64
 """Bytes after a block's last record, so that columns of a fixed width may run past it."""
 
@@ -33,6 +33,7 @@ _SHORTEST_CHAIN = 24
 _CLEAR = 0xFFFFFFFF  # The CRC while the register is zero.
 _RESTART = np.void(bytes(8) + bytes.fromhex("54 64 1f 64"))
 _WASTED_PASSES = 8
+_SCRATCH_BLOCKS = 7
 _u32, _u64 = struct.Struct("<I").unpack_from, struct.Struct("<Q").unpack_from
 
 
@@ -63,6 +64,10 @@ class Splitter:
         self._spare = _WASTED_PASSES * size  # Bytes that may yet be checked in vain.
 
     def __iter__(self) -> Iterator[Block]:
+        if self._size > BLOCK_BYTES:
+            # Once glibc has freed this much at a time, it keeps the scratch memory of one block for
+            # the next. Otherwise each block takes its page faults anew.
+            np.empty(_SCRATCH_BLOCKS * BLOCK_BYTES, np.uint8)
         offset = 0
         while offset + HEADER <= self._size:
             wanted = min(BLOCK_BYTES, self._size - offset)
