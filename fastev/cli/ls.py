@@ -23,7 +23,8 @@ def ls(argv: list[str]) -> None:
     for place, (name, run) in enumerate(runs.items()):
         print("\n" * bool(place) + printable(name))
         rows = [[printable(cell) for cell in row] for row in _rows(run, not options.tags)]
-        for line in _aligned([list(_HEADINGS), *rows]) if rows else ["no tags"]:
+        nothing = "no tags match" if options.tags else "no tags"
+        for line in _aligned([list(_HEADINGS), *rows]) if rows else [nothing]:
             print(f"  {line}")
 
 

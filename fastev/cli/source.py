@@ -24,4 +24,4 @@ def add_source(parser: argparse.ArgumentParser, *, tags: bool = True) -> None:
 def load(path: str, runs: Globs = None, tags: Globs = None, overlaps: Overlaps = "keep") -> Runs:
     """`fastev.read`, with progress on a terminal."""
     with Progress("reading") as progress:
-        return read_with_progress(path, runs, tags, overlaps, progress)
+        return read_with_progress(path, runs, tags, overlaps, progress)[0]

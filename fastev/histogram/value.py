@@ -20,6 +20,7 @@ class Histogram:
     `counts[i]` is the number of finite values from `edges[i]` up to `edges[i + 1]`. `num`, `min`,
     `max`, `sum`, `sum_squares` and `zeros` describe the finite values, those outside explicit
     edges included; with none, `min` is `inf` and `max` is `-inf`. `nans` and `infs` count the rest.
+    Event files do not store `zeros`, `nans` and `infs`, so they are 0 in what `fastev.read` gives.
     """
 
     counts: Array
@@ -132,7 +133,6 @@ class Histogram:
         )
 
     def __repr__(self) -> str:
-        return (
-            f"<Histogram of {self.num} values from {self.min:g} to {self.max:g}, "
-            f"{self.zeros} zeros, {self.nans} NaN, {self.infs} infinite>"
-        )
+        special = {"zeros": self.zeros, "NaN": self.nans, "infinite": self.infs}
+        rest = "".join(f", {count} {name}" for name, count in special.items() if count)
+        return f"<Histogram of {self.num} values from {self.min:g} to {self.max:g}{rest}>"

@@ -30,7 +30,7 @@ def event_files(path: str | os.PathLike[str]) -> list[EventFile]:
     return sorted(found, key=lambda file: (_natural(file.run), file.run, _natural(file.path)))
 
 
-def _is_event_file(name: str) -> bool:
+def is_event_file(name: str) -> bool:
     """Names that begin with a dot are rsync's unfinished copies and macOS's resource forks."""
     return "tfevents" in name and not name.startswith(".") and not name.endswith(".profile-empty")
 
@@ -66,7 +66,7 @@ def _walk(directory: str, run: str, above: frozenset[str]) -> Iterator[EventFile
             if entry.is_dir():
                 below = posixpath.normpath(f"{run}/{entry.name}")
                 yield from _walk(entry.path, below, above | {real})
-            elif _is_event_file(entry.name) and entry.is_file():
+            elif is_event_file(entry.name) and entry.is_file():
                 yield _local_file(run, entry.path)
         except OSError as error:
             warn(f"{entry.path!r} is left out: {error.strerror}")
@@ -81,7 +81,7 @@ def _remote(url: str) -> Iterator[EventFile]:
         raise FileNotFoundError(f"there is no directory or file {url!r}")
     for path, details in listed.items():
         below = path.removeprefix(root).strip("/")
-        if not below or _is_event_file(posixpath.basename(below)):
+        if not below or is_event_file(posixpath.basename(below)):
             shown = f"{url.rstrip('/')}/{below}" if below else url
             size = details["size"] if details.get("size") is not None else filesystem.size(path)
             opener = functools.partial(filesystem.open, path, "rb")

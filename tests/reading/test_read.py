@@ -67,7 +67,9 @@ def test_globs(logs):
     assert list(runs) == ["exp10", "exp10/eval", "lr=[0.1]"]
     assert list(runs["exp10"].scalars) == ["train/loss", "val/loss"]
     assert list(fastev.read(logs, tags=("w[0]", "val/*"))["."].scalars) == ["val/loss", "w[0]"]
-    assert fastev.read(logs, tags="TRAIN/*")["."].scalars == {}
+    assert list(fastev.read(logs, runs=["exp2/", "./exp10/eval"])) == ["exp2", "exp10/eval"]
+    with pytest.warns(UserWarning, match="no tag .* matches 'TRAIN/.'; it has 'train/loss', 'val"):
+        assert fastev.read(logs, tags="TRAIN/*")["."].scalars == {}
 
 
 def test_what_is_left_out_costs_no_memory(tmp_path, monkeypatch):
@@ -146,10 +148,12 @@ def test_a_live_run_and_its_pickle(tmp_path):
 
 def test_errors_name_their_cause(logs):
     (logs / "empty").mkdir()
+    (logs / "metrics.csv").write_text("step,loss\n0,2.30\n1,2.21\n")
     for path, options, error, message in [
         (logs / "missing", {}, FileNotFoundError, "no directory or file .*missing"),
         ("memory://missing", {}, FileNotFoundError, "no directory or file .*missing"),
         (logs / "empty", {}, FileNotFoundError, "no event files .*empty"),
+        (logs / "metrics.csv", {}, ValueError, "metrics.csv' is not an event file"),
         (logs, {"runs": "exp"}, FileNotFoundError, "matches 'exp'; it has '.', 'exp2'"),
         (logs, {"tags": 3}, TypeError, "tags must be a glob"),
         (logs, {"overlaps": "last"}, ValueError, "'keep' or 'replace'"),
