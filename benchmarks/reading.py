@@ -163,7 +163,9 @@ def main():
     for part, title, write, size, readers in [
         ("scalars", "Scalars", write_scalars, 10**6, everyone),
         ("watch", "A run of watch", write_watched, 300, everyone),
+        ("growth", "Scalars", write_scalars, 10**6, ["fastev"]),
         ("growth", "Ten times the scalars", write_scalars, 10**7, ["fastev"]),
+        ("growth", "A run of watch", write_watched, 300, ["fastev"]),
         ("growth", "Ten times the run of watch", write_watched, 3000, ["fastev"]),
     ]:
         if part in options.only:

@@ -133,7 +133,7 @@ def test_the_frame_is_tbparses(logs):
         t[list(frame)].sort_values(list(frame), ignore_index=True) for t in (frame, theirs)
     )
     pandas.testing.assert_frame_equal(ours, theirs)
-    empty = fastev.read(logs, tags="none").to_frame()
+    empty = fastev.read(logs, tags=[]).to_frame()
     assert (len(empty), empty.dtypes.tolist()) == (0, frame.dtypes.tolist())
 
 
