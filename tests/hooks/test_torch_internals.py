@@ -210,6 +210,7 @@ def test_no_other_file_uses_a_private_name_that_is_not_ours():
     ours = {name for tree in trees.values() for name in defined_names(tree)}
     ours |= {file.stem for file in files} | {"_proto", "_output_shapes"}
     ours |= {"_register_atexit", "_run_module_as_main", "_SHUTTING_DOWN"}  # Python's own.
+    ours |= {"_FE_DFL_ENV"}  # The C library's.
     ours |= {"_asdict", "_fields", "_make", "_replace"}  # Those of a named tuple are public.
     foreign = {
         (file.name, name)
