@@ -548,7 +548,7 @@ clipping = Patch(nn.utils.clip_grad, {_GROUP: _heard_grouping})
 
 def why_no_clipping() -> str:
     """Missing: the norm before clipping is left out."""
-    return _lacking(f"torch.nn.utils.clip_grad:{_GROUP}")
+    return _lacking(":".join([nn.utils.clip_grad.__name__, _GROUP]))
 
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:

@@ -24,7 +24,7 @@ from fastev.torch_internals import without_autocast
 
 _CURVES = spellings("relu", "relu6", "tanh", "sigmoid")
 _RECURRENT = {torch.rnn_relu: "relu", torch.rnn_tanh: "tanh", torch.gru: "tanh", torch.lstm: "tanh"}
-_CONVOLUTIONS = spellings(*(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)))
+_CONVOLUTIONS = spellings(*(f"{kind}{n}d" for kind in ("conv", "conv_transpose") for n in "123"))
 _PRODUCTS = spellings("matmul", "bmm", "baddbmm", "einsum", "__matmul__")
 _SOFTMAX = spellings("softmax")
 _PLAIN = (nn.ReLU, nn.ReLU6, nn.Tanh, nn.Sigmoid)

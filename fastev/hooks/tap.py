@@ -78,6 +78,7 @@ class Tap:
         self._functions = None if functions is None else frozenset(functions)
         self._thread = _Thread()
         self._places: dict[int, Place] = {}
+        self._roots: list[Place] = []
         self._fusable: list[nn.Module] = []
 
     def attach(self, tree: list[Place]) -> None:
@@ -86,6 +87,7 @@ class Tap:
             self._boundary.warn_once(f"watch sees no functions, such as F.relu: {reason}")
             return
         self._places = {id(place.module): place for place in reversed(tree)}
+        self._roots = tree[:1]
         fusable = [place for place in tree if isinstance(place.module, _FUSABLE)]
         self._fusable = [place.module for place in fusable]
         for place in {id(place.module): place for place in entrances(tree) + fusable}.values():
@@ -100,7 +102,7 @@ class Tap:
 
     def is_compiled(self) -> bool:
         """Whether a part of the model is, which a function mode would have compiled again."""
-        return any_compiled(place.module for place in self._places.values())
+        return any_compiled(one for place in self._roots for one in place.module.modules())
 
     def caller(self) -> tuple[Place | None, nn.Module | None]:
         """The innermost running module of the model, and the innermost of any."""

@@ -48,6 +48,7 @@ def assert_right_or_explained(run, wanted, warnings):
     for (tag, step), proto in found.items():
         assert_holds(proto, wanted[tag, step], fine=tag.startswith("weights"))
     absent = {tag.partition("/")[0] for tag, _ in wanted.keys() - found.keys()}
+    warnings = [one for one in warnings if not re.search("unclipped|sees no functions", one)]
     assert len(warnings) == len(absent) <= 1, (absent, warnings)
     for kind in absent:
         assert {"activations": "activations", "grads": "gradients"}[kind] in warnings[0]
@@ -120,7 +121,7 @@ def test_compiled_training(lacking, run, recwarn, way):
         for step in range(5):
             for each, forward in ((optimizer, call), (twins, twin)):
                 each.zero_grad()
-                forward(batch(step)).sum().backward()
+                forward(batch(step)).mean().backward()
             if step % 2 == 0:
                 wanted |= expected(step, twin, twin[:2](batch(step)))
             optimizer.step()

@@ -25,9 +25,17 @@ def ends(pulse: Pulse) -> Ends | None:
         return None
     if all(pulse.parts[name].layer in order for name in names):
         names.sort(key=lambda name: order[pulse.parts[name].layer])
-    quarter, norm = len(names) // 4, pulse.grads.__getitem__
-    front, back = max(map(norm, names[:quarter])), max(map(norm, names[-quarter:]))
+    quarter = len(names) // 4
+    front, back = (_largest(pulse, end, names) for end in (names[:quarter], names[-quarter:]))
     return Ends(pulse.parts[names[0]].module, front, pulse.parts[names[-1]].module, back)
+
+
+def _largest(pulse: Pulse, end: list[str], names: list[str]) -> float:
+    """A block counts whole, since some of its parts, such as the queries, have tiny gradients."""
+    parts = pulse.parts
+    layers, modules = {parts[name].layer for name in end}, {parts[name].module for name in end}
+    beside = [one for one in names if parts[one].layer in layers and parts[one].module not in modules]
+    return max(pulse.grads[name] for name in end + beside)
 
 
 def outputs(pulse: Pulse) -> list[Call]:

@@ -45,7 +45,7 @@ class LargeUpdates(Rule):
             self._streak.since,
             large,
             f"steps rewrite {listed(large)}: one update was {ratios[large[0]]:.3g} times the size "
-            "of the weights, where 0.001 to 0.01 is usual. Lower the learning rate"
+            "that the weights began with, where 0.001 to 0.01 is usual. Lower the learning rate"
             + (f", which is up to {pulse.rate:.3g}" if pulse.rate else "")
             + ", or check the scale of the loss.",
         )

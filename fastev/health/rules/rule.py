@@ -15,7 +15,7 @@ class Rule(abc.ABC):
     """Sees the steps in order, and gives a finding whenever it holds. `Judge` drops the repeats."""
 
     kind: ClassVar[str]
-    causes: ClassVar[tuple[str, ...]] = ()
+    causes: tuple[str, ...] = ()
     """The kinds of which this one is a usual consequence."""
     sampled: ClassVar[bool] = False
     """Whether it needs only the steps that are sampled."""

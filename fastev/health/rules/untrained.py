@@ -10,11 +10,11 @@ UNHELD = 2
 """In how many samples a parameter must have had a gradient, and not have changed."""
 CALLED, UNCALLED, AT_THE_END = 16, 256, 32
 """How many steps it may go without any. One that is not called may be an expert that sits out."""
+_STOP_GRADIENTS = "dead_units", "underflow", "vanishing", "saturated", "large_updates", "exploding"
 
 
 class Untrained(Rule):
     kind = "untrained"
-    causes = ("dead_units", "underflow", "vanishing", "saturated", "large_updates", "exploding")
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,6 +51,7 @@ class Untrained(Rule):
             ):
                 self._idle.append(name)
         if unheld:
+            self.causes = ()
             return self._tell(
                 unheld,
                 "{} get{s} gradients but {are} in no optimizer, so {they} never change{s}. Pass "
@@ -73,7 +74,7 @@ class Untrained(Rule):
         ]
         if not (names and self._graded):  # With no gradient at all, the watcher says why.
             return None
-        steps = pulse.age - self._since[names[0]][1]
+        steps, self.causes = pulse.age - self._since[names[0]][1], _STOP_GRADIENTS
         return self._tell(
             names,
             f"{{}} {{have}} had no gradient in {steps} steps, so {{they}} {{are}} not trained. "
