@@ -152,7 +152,7 @@ function curves(run, group, title, runs) {
         mode: steps.length < 30 || (faults.length && steps.some((_, i) => Number.isFinite(values[i]) && alone(i))) ? "lines+markers" : "lines",
         line: { color: LINES[at], width: 1.5, simplify: false }, marker: { size: 4 }, meta: { said },
       }, {
-        x: faults, y: faults.map(() => (finite.length ? top : 0)), mode: "markers", showlegend: false,
+        x: faults, y: faults.map(() => (finite.length ? top : 1)), mode: "markers", showlegend: false,
         marker: { color: ALARM, symbol: "x", size: 7 }, meta: { said: (i) => said(steps.indexOf(faults[i])) },
       }];
     });
@@ -162,8 +162,8 @@ function curves(run, group, title, runs) {
     const fault = least(traces.flatMap((trace, at) => (at % 2 ? trace.x : [])));
     if (fault < Infinity) {
       marked.annotations.push({
-        x: fault, y: ends[1], text: "NaN or inf", xanchor: last - fault < (last - first) / 6 ? "right" : "left",
-        yanchor: "top", yshift: -6, showarrow: false, font: { color: ALARM },
+        x: fault, yref: "paper", y: 0.9, text: "NaN or inf", xanchor: last - fault < (last - first) / 6 ? "right" : "left",
+        yanchor: "top", showarrow: false, font: { color: ALARM },
       });
     }
     return {
@@ -172,7 +172,8 @@ function curves(run, group, title, runs) {
       layout: {
         ...marked, showlegend: shown.length > 1, legend: { orientation: "h", y: -0.14, yanchor: "top" },
         xaxis: { range: [first - margin, last + margin], exponentformat: "none" },
-        yaxis: { type: log ? "log" : "linear", nticks: 6, range: finite.length ? [ends[0] - pad, ends[1] + pad] : [-1, 1],
+        yaxis: { type: log ? "log" : "linear", nticks: 6, visible: finite.length > 0,
+          range: finite.length ? [ends[0] - pad, ends[1] + pad] : [0, 1.06],
           ...(log && { dtick: Math.ceil((ends[1] - ends[0]) / 5) }) },
       },
     };

@@ -97,6 +97,8 @@ def _spike(tag: str, steps: Array, values: Array) -> Finding | None:
     if not leaps or np.count_nonzero(np.diff(leaps) > _HISTORY) >= _MOST_LEAPS:
         return None
     at = leaps[0]
+    if _is_periodic(values > _LEAP * ceiling[at], at):
+        return None  # Something in the loop does it, such as a short last batch.
     usual, peak = np.median(_calm(values, at)), values[at : at + _HISTORY].max()
     if (back := values[at:] <= ceiling[at]).any():
         end = f"was back by step {steps[at + back.argmax()]}"
@@ -107,6 +109,11 @@ def _spike(tag: str, steps: Array, values: Array) -> Finding | None:
         "Usual causes are too high a learning rate and a bad batch."
     )
     return Finding("spike", int(steps[at]), (tag,), message)
+
+
+def _is_periodic(high: Array, first: int) -> bool:
+    gaps = np.diff(np.flatnonzero(high[first:] & ~high[first - 1 : -1]))
+    return len(gaps) >= _MOST_LEAPS and bool(np.ptp(gaps) <= 1)
 
 
 def _calm(values: Array, at: int) -> Array:

@@ -45,7 +45,7 @@ def plot(window, section, title=""):
 
 def point_at(window, chart, x, y):
     """Returns what the page then says."""
-    box, at = chart.bounding_box(), chart.evaluate(PIXEL, [x, y])
+    box, at = chart.bounding_box(), chart.evaluate(PIXEL, [float(x), float(y)])
     window.mouse.move(0, 0)
     window.locator("#tip").wait_for(state="hidden")
     window.mouse.move(box["x"] + at["x"], box["y"] + at["y"])
@@ -69,7 +69,7 @@ def test_a_healthy_run(window, show, tmp_path):
     assert plot(window, "curves", "Loss").evaluate("plot => plot.data[0].y") == losses
 
     weights, name = plot(window, "layers", "Weights"), "body.10.0.weight"
-    assert "10.0.weight" in weights.locator(".ytick").all_text_contents()
+    assert "10.0.weight" in weights.locator(".ytick text").all_text_contents()
     rms = np.sqrt(np.square(start[name]).mean())
     said = point_at(window, weights, 0, list(start).index(name))
     assert said == f"weights/{name}\nstep 0: RMS {rms:.3g}"
@@ -82,7 +82,7 @@ def test_a_healthy_run(window, show, tmp_path):
     window.mouse.up()
     chosen = plot(window, "distribution", f"weights/{name}")
     chosen.get_by_text("smallest normal").wait_for()
-    assert {"-0.01", "0", "0.01"} <= set(chosen.locator(".ytick").all_text_contents())
+    assert {"-0.01", "0", "0.01"} <= set(chosen.locator(".ytick text").all_text_contents())
     height = -(np.log10(-start[name].min()) + 12.6)
     *_, low, _, high = point_at(window, chosen, 0, height).split()
     assert float(low) <= start[name].min() < float(high)
@@ -104,7 +104,7 @@ def test_an_incident_of_a_watcher_with_a_prefix(window, show, tmp_path):
     assert point_at(window, outputs, at, 4) == "critic/body.4\nstep 43: norm NaN"
     assert "NaN" not in point_at(window, outputs, at, 3) + point_at(window, outputs, at - 1, 4)
     assert pixels(plot(window, "layers", "critic/Gradients"), ALARM) > 10_000
-    assert window.locator("#distribution h3").inner_text() == "critic/activations/body.4"
+    assert window.locator("#distribution h3").inner_text() == f"critic/weights/{finding.where[0]}"
     blamed = ".ytick tspan[style*=bold]"
     assert plot(window, "layers", "critic/Weights").locator(blamed).text_content() == "4.0.weight"
     assert plot(window, "layers", "actor/Weights").locator(blamed).count() == 0
@@ -147,7 +147,7 @@ def test_tags_stay_text(window, show, tmp_path):
     show(tmp_path)
     assert window.locator("h1").inner_text() == "<i>run"
     assert f"loss {odd[0]} was NaN" in window.locator(".finding").inner_text()
-    assert set(plot(window, "layers").locator(".ytick").all_text_contents()) == set(odd)
+    assert set(plot(window, "layers").locator(".ytick text").all_text_contents()) == set(odd)
     assert window.locator(".legendtext").all_text_contents() == [f"loss {tag}" for tag in odd]
     assert point_at(window, plot(window, "layers"), 0, 0).startswith(odd[0])
     assert window.locator("a").count() == 0

@@ -48,9 +48,10 @@ def test_a_loss_that_only_grows():
         ([0] * 100 + [5] * 100, []),
         ([2] * 100 + [1e-4] * 400 + [1e-2] + [1e-4] * 50, []),
         (([1] * 99 + [9]) * 8, []),
+        ([x for calm in (99, 50, 200, 70, 120) for x in [1] * calm + [9]], [("spike", 990)]),
         ([-1] * 100 + [5], []),
     ],
-    ids=["NaN", "inf", "stand-in", "short", "late term", "converged", "habit", "signed"],
+    ids=["NaN", "inf", "stand-in", "short", "late term", "converged", "habit", "again", "signed"],
 )
 def test_odd_losses(values, expected):
     assert found(values) == expected
