@@ -14,7 +14,6 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from PIL import Image
 from sklearn.datasets import load_digits
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
@@ -105,11 +104,16 @@ def main(out):
                 page.goto((out / f"{name}.html").as_uri())
                 chromium.wait_until_drawn(page)
                 page.locator("body").screenshot(path=out / f"{name}.png")
-                if name == IN_README:
-                    height = page.locator("#layers").bounding_box()["y"]
-    whole = Image.open(out / f"{IN_README}.png").convert("RGB")
-    top = whole.crop((0, 0, whole.width, height)).quantize(256, Image.Quantize.FASTOCTREE)
-    top.save(ROOT / "docs/images/report.png", optimize=True)
+        with browser.new_page(viewport={"width": 1120, "height": 5000}) as page:
+            page.goto((out / f"{IN_README}.html").as_uri())
+            chromium.wait_until_drawn(page)
+            top = {
+                "x": 0,
+                "y": 0,
+                "width": 1120,
+                "height": page.locator("#layers").bounding_box()["y"],
+            }
+            page.screenshot(path=ROOT / "docs/images/report.png", clip=top)
 
 
 if __name__ == "__main__":

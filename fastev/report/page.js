@@ -62,7 +62,8 @@ function key(colours, labels, swatches) {
 function shortened(names) {
   const layers = names.filter((name) => !/^output($|\/)/.test(name));
   let shared = (layers[0] ?? "").replace(/[^./]*$/, "");
-  while (!layers.every((name) => name.startsWith(shared))) shared = shared.replace(/[^./]*.$/, "");
+  const leavesAName = (name) => name.startsWith(shared) && !/^\d+$/.test(name.slice(shared.length));
+  while (shared && !layers.every(leavesAName)) shared = shared.replace(/[^./]*.$/, "");
   return [shared, names.map((name) => (name.startsWith(shared) ? name.slice(shared.length) : name))];
 }
 
@@ -396,11 +397,12 @@ function card(run, finding, at) {
 }
 
 function showFindings() {
-  const cards = troubled.flatMap((run) => run.findings.map((finding, at) => card(run, finding, at)));
-  const rest = cards.splice(FINDINGS_AT_FIRST);
+  const each = Math.max(1, Math.floor(FINDINGS_AT_FIRST / troubled.length));
+  const byRun = troubled.map((run) => run.findings.map((finding, at) => card(run, finding, at)));
+  const cards = byRun.slice(0, FINDINGS_AT_FIRST).flatMap((own) => own.splice(0, each)), rest = byRun.flat();
   const calm = shownRuns().filter((run) => !run.findings.length);
   fill("findings", ...cards,
-    rest.length && element("details", {}, element("summary", {}, `${rest.length} more findings`), ...rest),
+    rest.length && element("details", {}, element("summary", {}, `More findings (${rest.length})`), ...rest),
     ...calm.map((run) => div(run.checked ? "calm checked" : "calm", data.runs.length > 1 && `${run.name}: `, run.verdict)));
 }
 

@@ -138,6 +138,18 @@ def test_runs_side_by_side(window, show, tmp_path):
     assert [point_at(window, one, 1, 0).split()[-1] for one in maps] == ["10", "100", "1000"]
 
 
+def test_one_runs_findings_do_not_crowd_out_anothers(window, show, tmp_path):
+    for run in "abc":
+        with fastev.SummaryWriter(tmp_path / run) as writer:
+            for step, loss in enumerate([1] * 50 + [99, np.nan]):
+                writer.add_scalar("loss", loss, step)
+    show(tmp_path)
+    heads = window.locator(".finding:visible b")
+    assert heads.all_inner_texts() == [f"{run} #1 spike, step 50" for run in "abc"]
+    window.get_by_text("More findings (3)").click()
+    assert heads.count() == 6
+
+
 def test_tags_stay_text(window, show, tmp_path):
     odd = ["<b>a</b> &amp; %{y} $x$", "</script><!--", '<a href="x">损</a>']
     with fastev.SummaryWriter(tmp_path / "<i>run") as writer:
