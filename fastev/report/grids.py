@@ -20,6 +20,7 @@ ABSENT = -1.0
 _MAGNITUDES = DEFAULT.values[DEFAULT.values > 0][:-1:4]
 ROW_EDGES = np.concatenate([-_MAGNITUDES[::-1], _MAGNITUDES])
 """Every fourth default edge, so rows hold exact counts. The middle row is all within 1e-12 of 0."""
+_ROW_STARTS = np.append(0, DEFAULT.values.searchsorted(ROW_EDGES[1:-1]))
 
 LEVELS, LEVELS_A_DECADE = 40, 4
 """A share of 1 has the top level, 0 has level 0, and even one value in a trillion has level 1."""
@@ -81,6 +82,8 @@ def rms(histogram: Histogram) -> float:
 def _row_counts(histogram: Histogram) -> Array:
     """Another writer's bucket is shared out evenly between the rows that it overlaps."""
     edges = histogram.edges
+    if edges is DEFAULT.values:
+        return np.add.reduceat(histogram.counts, _ROW_STARTS)
     if histogram.min <= histogram.max:
         edges = np.minimum(np.maximum(edges, histogram.min), histogram.max)
     if not len(histogram.counts):

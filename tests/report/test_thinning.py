@@ -57,3 +57,12 @@ def test_a_distribution_has_numpys_shares_and_keeps_one_outlier(seed):
         assert np.array_equal(levels > 0, shares > 0)
         drawn = (levels[shares > 0].astype(float) - grids.LEVELS) / grids.LEVELS_A_DECADE
         np.testing.assert_allclose(drawn, np.log10(shares[shares > 0]), atol=0.126)
+
+
+def test_another_writers_bucket_is_shared_between_its_rows():
+    histogram = fastev.Histogram(np.array([10]), np.array([1.0, 3.0]), 10, 1.0, 3.0)
+    one = grids.distribution(np.arange(1), [histogram], np.zeros(1, bool), 50, 1000)
+    edges = grids.ROW_EDGES[one.lowest :][: len(one.levels) + 1]
+    assert edges[0] <= 1 < edges[1] and edges[-2] < 3 <= edges[-1]
+    drawn = (one.levels[:, 0].astype(float) - grids.LEVELS) / grids.LEVELS_A_DECADE
+    np.testing.assert_allclose(drawn, np.log10(np.diff(edges.clip(1, 3)) / 2), atol=0.126)
