@@ -15,7 +15,7 @@ const KINDS = {
 };
 const FLOAT16 = [[65504, "largest"], [2 ** -14, "smallest normal"], [2 ** -24, "smallest"]];
 const FONT = { family: getComputedStyle(document.body).fontFamily, size: 11, color: "#3e4c59" };
-const RUNS_AT_FIRST = 3, FINDINGS_AT_FIRST = 5, NAMES_IN_A_FINDING = 4;
+const RUNS_AT_FIRST = 3, FINDINGS_AT_FIRST = 5, NAMES_IN_A_FINDING = 4, NAMES_IN_A_MAP = 32;
 
 // Elements and text
 
@@ -30,12 +30,16 @@ const note = (text) => element("span", { className: "note" }, text);
 const bar = (title, ...more) => div("bar", element("h2", {}, title), ...more);
 const escaped = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
 const range = (count) => Array.from({ length: count }, (_, at) => at);
-const bytes = (text) => Uint8Array.from(atob(text), (one) => one.charCodeAt(0));
 const floats = (text) => new Float32Array(bytes(text).buffer);
 const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
 const most = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
-const median = (values) => values.slice().sort((a, b) => a - b)[values.length >> 1];
+const median = (values) => new Float64Array(values).sort()[values.length >> 1];
 const isSize = (value) => value > 0 && value < Infinity;
+
+function bytes(text) {
+  const binary = atob(text);
+  return new Uint8Array(binary.length).map((_, at) => binary.charCodeAt(at));
+}
 
 function number(value) {
   if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : "infinite";
@@ -79,6 +83,8 @@ const clipped = (name) => (name.length > 34 ? `${name.slice(0, 14)}…${name.sli
 
 // Charts. Each is drawn when it first comes near the window.
 
+// Plotly can fit a margin to its labels, but then draws the chart twice.
+const ruler = Object.assign(element("canvas").getContext("2d"), { font: `bold ${FONT.size}px ${FONT.family}` });
 const tip = element("div", { id: "tip", hidden: true });
 const waiting = new IntersectionObserver((entries) => {
   for (const { target, isIntersecting } of entries) {
@@ -200,13 +206,16 @@ function stepAxis(run, { first, last }) {
 }
 
 function rowsOf(map) {
-  const cells = (map.decoded ??= floats(map.cells)), width = map.first.length;
-  return map.names.map((_, row) => [...cells.subarray(row * width, (row + 1) * width)]);
+  if (map.rows) return map.rows;
+  const cells = floats(map.cells), width = map.first.length;
+  return (map.rows = map.names.map((_, row) => [...cells.subarray(row * width, (row + 1) * width)]));
 }
+
+const sizesOf = (map) => (map.sizes ??= rowsOf(map).flat().filter(isSize));
 
 // A scale turns a row of sizes into colours. `base` is what the row is divided by.
 function sizeScale(maps) {
-  const sizes = maps.flatMap((map) => rowsOf(map).flat().filter(isSize));
+  const sizes = maps.flatMap(sizesOf);
   const high = sizes.length ? Math.ceil(Math.log10(most(sizes))) : 0;
   const low = Math.min(high - 2, Math.floor(Math.log10(least(sizes))));
   // A few wild cells must not take all the colours. They get those of the ends.
@@ -238,11 +247,12 @@ function scaleKey({ colours, labels }, maps) {
 function heatMap(run, map, scale, what, onpick) {
   const [shared, names] = shortened(map.names), count = names.length;
   const rowHeight = Math.max(3, Math.min(18, Math.floor(330 / count)));
-  const sizes = rowsOf(map).flat().filter(isSize);
+  const sizes = sizesOf(map);
   const span = sizes.length && `${what} from ${number(least(sizes))} to ${number(most(sizes))}`;
   const subtitle = [shared && `in ${shared.slice(0, -1)}`, span].filter(Boolean).join(", ");
   return chart(map.prefix + KINDS[map.kind], subtitle, count * rowHeight + 46, () => {
-    const rows = rowsOf(map), bases = rows.map(scale.base), stride = Math.ceil(13 / rowHeight);
+    const rows = rowsOf(map), bases = rows.map(scale.base);
+    const stride = Math.ceil(Math.max(13 / rowHeight, count / NAMES_IN_A_MAP));
     const blamed = run.findings.map((finding) => rowFor(map, finding, finding.where[0])).filter((row) => row >= 0);
     const named = [];
     const consider = (row) => named.every((other) => Math.abs(other - row) >= stride) && named.push(row);
@@ -259,12 +269,12 @@ function heatMap(run, map, scale, what, onpick) {
     if (rows.some((row) => row.some((x) => !isSize(x) && x != ABSENT))) {
       traces.push(layer([ZERO, ALARM], [0, 1], (x) => (x == 0 ? 0 : Number.isFinite(x) ? null : 1)));
     }
-    const widest = most(named.map((row) => clipped(names[row]).length));
+    const widest = most(named.map((row) => ruler.measureText(clipped(names[row])).width));
     return {
       traces,
       layout: {
-        ...stepAxis(run, map), margin: { l: 16 + 6.2 * widest },
-        yaxis: { tickvals: named, ticktext: named.map(label), range: [count - 0.5, -0.5], showgrid: false, automargin: true },
+        ...stepAxis(run, map), margin: { l: 12 + widest },
+        yaxis: { tickvals: named, ticktext: named.map(label), range: [count - 0.5, -0.5], showgrid: false },
       },
       describe: ({ x, y }) => {
         const value = rows[y][x], merged = map.first[x] != map.last[x] ? "largest " : "";
