@@ -29,3 +29,10 @@ def run(tmp_path):
 def writer(run):
     with SummaryWriter(run) as writer:
         yield writer
+
+
+@pytest.fixture(params=["host", "device"])
+def either_path(request, monkeypatch):
+    """The torch kernel sends CPU tensors the way that a device's go."""
+    if request.param == "device":
+        monkeypatch.setenv("FASTEV_KERNEL", "torch")

@@ -87,7 +87,7 @@ def test_by_default_compiled_code_is_left_alone(writer, run, backend, way, order
     assert len([one for one in said if "fastev" in str(one.message)]) == 1
     assert (len(backend.graphs), backend.runs) == (1, 8)
     assert steps(run)["grads/body.0.weight"] == steps(run)["weights/body.0.weight"] == [0, 3, 6]
-    assert not names(run, "activations")
+    assert names(run, "activations") <= {"output"}  # Of the first pass, if the root is eager.
 
 
 @pytest.mark.parametrize("order", ["before watch", "already run", "after watch"])
