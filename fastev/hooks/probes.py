@@ -28,7 +28,7 @@ _CONVOLUTIONS = spellings(*(f"{kind}{n}d" for kind in ("conv", "conv_transpose")
 _PRODUCTS = spellings("matmul", "bmm", "baddbmm", "einsum", "__matmul__")
 _SOFTMAX = spellings("softmax")
 _PLAIN = (nn.ReLU, nn.ReLU6, nn.Tanh, nn.Sigmoid)
-_LEAST_UNITS, _MOST_ROWS, _MOST_SITES, _MOST_CALLS = 8, 1024, 512, 16
+LEAST_UNITS, _MOST_ROWS, _MOST_SITES, _MOST_CALLS = 8, 1024, 512, 16
 _QUERIES, _KEYS, _MASKED = 16, 512, -9e3
 
 
@@ -104,16 +104,10 @@ class Probes:
         call = self._calls[name]
         self._calls[name] += 1
         values = output.detach().movedim(1 if self._convolved else -1, -1)
-        if call >= _MOST_CALLS or values.shape[-1] < _LEAST_UNITS:
+        if call >= _MOST_CALLS or values.shape[-1] < LEAST_UNITS:
             return
-        if curve == "relu":
-            shares = values.amax(list(range(values.dim() - 1))).ne(0)
-        else:
-            values = values.flatten(0, -2)
-            values = values[:: math.ceil(len(values) / _MOST_ROWS)].float()
-            shares = ((values if curve == "tanh" else 2 * values - 1).abs() > END).float().mean(0)
+        inputs, shares = unit_shares(curve, values)
         name += f"#{call}" * bool(call)
-        inputs = values.numel() // values.shape[-1]
         self._waiting.append(Units(curve, name, where, inputs, self._meter.copy(shares)))  # type: ignore[arg-type]
 
     def _softmax(self, func: Any, args: Any, kwargs: Any, output: torch.Tensor) -> None:
@@ -161,6 +155,17 @@ class Probes:
         if place := self.tap.caller()[0]:
             where = place.path or self._layer or ROOT_NAME
             self.found.attention.append(Attention(where, self._meter.copy(spreads)))  # type: ignore[arg-type]
+
+
+def unit_shares(curve: str, values: torch.Tensor) -> tuple[int, torch.Tensor]:
+    """The `inputs` and `shares` of `Units`, which are along the last axis."""
+    if curve == "relu":
+        shares = values.amax(list(range(values.dim() - 1))).ne(0)
+    else:
+        values = values.flatten(0, -2)
+        values = values[:: math.ceil(len(values) / _MOST_ROWS)].float()
+        shares = ((values if curve == "tanh" else 2 * values - 1).abs() > END).float().mean(0)
+    return values.numel() // values.shape[-1], shares
 
 
 _PROBES: dict[Any, Callable[..., None]] = {

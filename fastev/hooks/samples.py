@@ -56,7 +56,7 @@ class Sample:
         """The gradients are `factor` times too large."""
         for name, parameter in zip(members.names, members.parameters, strict=True):
             grad = parameter.grad
-            if grad is not None and (values := _spaced(grad, parameter)) is not None:
+            if grad is not None and (values := spaced(grad, parameter)) is not None:
                 self._grads[name] = self._meter.copy(values), factor
             if members.masters and parameter.element_size() < 4:
                 self._held.add(name)
@@ -78,11 +78,11 @@ class Sample:
         return found
 
     def _copies(self, named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, Numbers]:
-        spaced = ((name, _spaced(one, one)) for name, one in named if one.requires_grad)
-        return {name: self._meter.copy(values) for name, values in spaced if values is not None}
+        chosen = ((name, spaced(one, one)) for name, one in named if one.requires_grad)
+        return {name: self._meter.copy(values) for name, values in chosen if values is not None}
 
 
-def _spaced(tensor: torch.Tensor, layout: torch.Tensor) -> torch.Tensor | None:
+def spaced(tensor: torch.Tensor, layout: torch.Tensor) -> torch.Tensor | None:
     """Values at the same places each time, with a stride that meets every row and column."""
     tensor = plain_tensor(tensor) if is_dtensor(tensor) else tensor.detach()
     if not (is_plain(tensor) and (size := tensor.numel())):

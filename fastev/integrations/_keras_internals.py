@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-_UPDATE = "_backend_update_step"
+_UPDATE, _CLIP = "_backend_update_step", "_clip_gradients"
 
 
 def sublayers(layer: Any) -> list[Any]:
@@ -40,28 +40,50 @@ def own_weights(layer: Any) -> list[Any]:
 
 
 def why_no_updates(optimizer: Any) -> str:
-    """Empty if `before_update` works. Missing: no gradients, and one warning."""
+    """Empty if `around_update` works. Missing: no gradients, and one warning."""
     if hasattr(optimizer, _UPDATE):
         return ""
     return f"Keras {keras.__version__} lacks Optimizer.{_UPDATE}; try a newer fastev"
 
 
+def variables_of(optimizer: Any) -> list[Any]:
+    """The weights that it was built for. Missing: none, so none is found to be untrained."""
+    return getattr(optimizer, "_trainable_variables", [])
+
+
 @contextlib.contextmanager
-def before_update(optimizer: Any, hook: Callable[[Any, Any], None]) -> Iterator[None]:
-    """A patch that calls `hook(grads, weights)` once these are accumulated, unscaled, clipped."""
-    update, own = getattr(optimizer, _UPDATE), vars(optimizer).get(_UPDATE)
+def around_update(
+    optimizer: Any,
+    before: Callable[[Any, Any, Any], None],
+    after: Callable[[Any], None] = lambda weights: None,
+) -> Iterator[None]:
+    """A patch that calls `before(grads, unclipped, weights)` and `after(weights)`.
 
-    def observed(grads: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
-        hook(grads, weights)
-        return update(grads, weights, *args, **kwargs)
+    Gradients are accumulated and unscaled. Without `_clip_gradients`, both kinds are clipped.
+    """
+    update, clip = getattr(optimizer, _UPDATE), getattr(optimizer, _CLIP, list)
+    unclipped: list[Any] = []
 
-    vars(optimizer)[_UPDATE] = observed
+    def clipping(grads: Any) -> Any:
+        unclipped[:] = grads
+        return clip(grads)
+
+    def updating(grads: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
+        before(grads, unclipped or grads, weights)
+        unclipped.clear()
+        result = update(grads, weights, *args, **kwargs)
+        after(weights)
+        return result
+
+    table = vars(optimizer)
+    own = {name: table[name] for name in (_UPDATE, _CLIP) if name in table}
     try:
+        table.update({_UPDATE: updating, _CLIP: clipping})
         yield
     finally:
-        del vars(optimizer)[_UPDATE]
-        if own is not None:
-            vars(optimizer)[_UPDATE] = own
+        table.pop(_UPDATE, None)
+        table.pop(_CLIP, None)
+        table.update(own)
 
 
 def around_next_step(model: Any, block: contextlib.AbstractContextManager[object]) -> None:

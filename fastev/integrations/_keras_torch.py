@@ -19,7 +19,7 @@ from fastev.health.tags import ACTIVATIONS, GRADS, Key
 from fastev.hooks.attach import Hooks
 from fastev.hooks.collectors import LocalCollector
 from fastev.hooks.error_boundary import ErrorBoundary
-from fastev.integrations._keras_internals import around_next_step, before_update, why_no_updates
+from fastev.integrations._keras_internals import around_next_step, around_update, why_no_updates
 from fastev.integrations._keras_weights import named_layers, named_weights
 from fastev.outlet import Outlet
 from fastev.torch_internals import recomputing, why_no_module_hooks
@@ -29,9 +29,12 @@ from fastev.writer import SummaryWriter
 class Probe:
     """Logs the activations of each chosen epoch's first batch, and its first update's gradients."""
 
-    def __init__(self, model: Any, writer: SummaryWriter, grads: bool, activations: bool) -> None:
+    def __init__(
+        self, model: Any, writer: SummaryWriter, grads: bool, activations: bool, alarm: bool
+    ) -> None:
+        """With `alarm`, it warns of the first values that are not finite."""
         self._model, self._outlet = model, Outlet(writer)
-        self._grads, self._activations = grads, activations
+        self._grads, self._activations, self._alarm = grads, activations, alarm
         self._boundary = ErrorBoundary()
         self._reporter = self._outlet.reporter(show_weights=False)
         self._collector: LocalCollector | None = None
@@ -43,7 +46,7 @@ class Probe:
 
     def begin_epoch(self) -> None:
         self._collector = LocalCollector(self._boundary, self._outlet)
-        self._waiting = _optimizers(self._model) if self._grads else []
+        self._waiting = optimizers_of(self._model) if self._grads else []
         if reason := next(filter(None, map(why_no_updates, self._waiting)), ""):
             self._boundary.warn_once(f"write_grads logs nothing: {reason}")
             self._grads, self._waiting = False, []
@@ -56,7 +59,8 @@ class Probe:
         if self._grads and not any(key.kind == GRADS for key in collector.keys):
             self._boundary.warn_once("write_grads saw no update by a Keras optimizer in an epoch")
         with self._boundary.logging(f"epoch {epoch}"):
-            collector.publish(functools.partial(self._reporter.report, "", epoch), stamp(epoch))
+            report = functools.partial(self._reporter.report, "", epoch, alarm=self._alarm)
+            collector.publish(report, stamp(epoch))
 
     def before_batch(self) -> None:
         if self._collector is not None and (self._first_batch or self._waiting):
@@ -70,15 +74,14 @@ class Probe:
                 self._hook_layers(collector, undo)
             for optimizer in self._waiting:
                 take = functools.partial(self._take_gradients, collector, optimizer)
-                undo.enter_context(before_update(optimizer, take))
+                undo.enter_context(around_update(optimizer, take))
             yield
 
     def _hook_layers(self, collector: LocalCollector, undo: contextlib.ExitStack) -> None:
         def took(path: str, layer: Any, args: Any, output: Any) -> None:
             if not recomputing():
                 with self._boundary.logging(f"{ACTIVATIONS}/{path}"):
-                    floats = (x for x in keras.tree.flatten(output) if _is_float(x))
-                    if (first := next(floats, None)) is not None:
+                    if (first := first_float(output)) is not None:
                         collector.add([(Key(ACTIVATIONS, path), first)])
 
         hooks = Hooks()
@@ -90,7 +93,7 @@ class Probe:
                 hooks.after(layer, functools.partial(took, path))
 
     def _take_gradients(
-        self, collector: LocalCollector, optimizer: Any, grads: Any, weights: Any
+        self, collector: LocalCollector, optimizer: Any, grads: Any, unclipped: Any, weights: Any
     ) -> None:
         if optimizer in self._waiting:
             self._waiting.remove(optimizer)
@@ -100,11 +103,12 @@ class Probe:
                 collector.add([(Key(GRADS, names[w]), grad) for w, grad in pairs if w in names])
 
 
-def _is_float(value: Any) -> bool:
-    return is_tensor(value) and value.is_floating_point() and not value.is_meta
+def first_float(value: Any) -> Any:
+    tensors = filter(is_tensor, [value] if is_tensor(value) else keras.tree.flatten(value))
+    return next((one for one in tensors if one.is_floating_point() and not one.is_meta), None)
 
 
-def _optimizers(model: Any) -> list[Any]:
+def optimizers_of(model: Any) -> list[Any]:
     """Those that the model holds, such as a GAN's two, with wrappers replaced by their contents."""
 
     def contents(value: Any) -> Iterator[Any]:

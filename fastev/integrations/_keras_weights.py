@@ -9,9 +9,10 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
+import keras
 import numpy as np
 
-from fastev.arrays import Array
+from fastev.arrays import Array, is_dtensor, is_tensor
 from fastev.integrations._keras_internals import own_weights, sublayers
 
 _LONGEST_SIDE = 4096
@@ -52,6 +53,13 @@ def named_weights(model: Any) -> dict[str, Any]:
 def _unused(name: str, taken: dict[str, Any]) -> str:
     candidates = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(1)))
     return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def values_of(weight: Any) -> Any:
+    """A torch tensor stays on its device. Sharded ones are gathered by Keras."""
+    value = weight.value
+    whole = is_tensor(value) and not is_dtensor(value)
+    return value if whole else keras.ops.convert_to_numpy(value)
 
 
 def picture(weight: Array) -> Array:

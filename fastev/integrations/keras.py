@@ -5,17 +5,21 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import keras
 
 from fastev._proto.wire_pb2 import DT_STRING, TensorProto
 from fastev.arguments import positive_int, stamp
-from fastev.arrays import is_dtensor, is_tensor, to_float, to_reals
+from fastev.arrays import to_float, to_reals
 from fastev.diagnostics import WarnOnce, require, warn
+from fastev.health.findings import Finding
+from fastev.health.judge import chosen_kinds
+from fastev.integrations._keras_checks import Checks, Source
 from fastev.integrations._keras_profiling import PROFILERS, batch_range
-from fastev.integrations._keras_weights import named_layers, named_weights, picture
+from fastev.integrations._keras_samples import WeightSamples
+from fastev.integrations._keras_weights import named_layers, named_weights, picture, values_of
 from fastev.outlet import Outlet
 from fastev.summaries.tensors import plugin_summary
 from fastev.writer import SummaryWriter
@@ -43,6 +47,11 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
         embeddings_metadata: A TSV file of labels, relative to `log_dir`, or {layer's name: file}.
         write_grads: With each epoch's weights, log the gradients of its first update. torch only.
         write_activations: Likewise the outputs of the layers in its first batch. torch only.
+        checks: Whether `fit` is checked for faults, or the kinds of finding to look for. The loss
+            is always checked, and weights, gradients and activations where they are logged.
+
+    Attributes:
+        findings: What the checks have found in all fits of the current model.
     """
 
     def __init__(
@@ -59,6 +68,7 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
         *,
         write_grads: bool = False,
         write_activations: bool = False,
+        checks: bool | Collection[str] = True,
     ) -> None:
         super().__init__()
         self.log_dir = str(log_dir)
@@ -71,6 +81,9 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
         self.embeddings_metadata = embeddings_metadata
         self.write_grads = write_grads
         self.write_activations = write_activations
+        self.findings: list[Finding] = []
+        self._kinds = chosen_kinds(checks)
+        self._checks: Checks | None = None
         self._profiled = batch_range(profile_batch)
         self._check_arguments()
         self._writers: dict[str, SummaryWriter] = {}
@@ -98,6 +111,8 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
 
     def set_model(self, model: Any) -> None:
         self._finish()  # Keras does not tell its callbacks when a `fit` is interrupted.
+        if model is not self.model:
+            self.findings = []
         super().set_model(model)
         self._has_history = "://" in self.log_dir or os.path.isdir(self._path("train"))
         if self.write_graph and isinstance(self.model, keras.Function | keras.Sequential):
@@ -111,17 +126,29 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
         self._check_model()
         self._fitting, self._batch = True, 0
         writer = self._writer("train")  # An unusable directory raises now, not after an epoch.
+        source: Source | None = None
         if self._probing:
+            from fastev.integrations._keras_pulses import Pulses
             from fastev.integrations._keras_torch import Probe
 
-            self._probe = Probe(self.model, writer, self.write_grads, self.write_activations)
+            wanted = self.write_grads, self.write_activations
+            self._probe = Probe(self.model, writer, *wanted, alarm=not self._kinds)
+            source = Pulses(self.model, self.write_activations)
+        elif self.histogram_freq:
+            source = WeightSamples(lambda: self.model, self.histogram_freq)
+        if self._kinds:
+            self._checks = Checks(self._kinds, source, Outlet(writer), self.findings)
 
     def on_train_end(self, logs: _Logs = None) -> None:
+        if self._checks:
+            self._checks.conclude()
         self._finish()
 
     def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
         if not self._batch:
             self._earlier_batches = self._count_batches_before(epoch)
+        if self._checks:
+            self._checks.begin_epoch(self._step + 1, epoch)
         if self.write_steps_per_second:
             self._epoch_first_iteration = self._iterations()
             self._epoch_began = time.perf_counter()
@@ -129,8 +156,9 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
             self._probe.begin_epoch()
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
-        if isinstance(self.update_freq, int):
-            self._batches_before[epoch + 1] = self._earlier_batches + self._batch
+        self._batches_before[epoch + 1] = self._step
+        if self._checks:
+            self._checks.end_epoch(self._step, epoch, logs or {})
         if logs:
             train = {name: value for name, value in logs.items() if not name.startswith("val_")}
             validation = {name[4:]: value for name, value in logs.items() if name not in train}
@@ -148,7 +176,7 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
         if _due(epoch, self.embeddings_freq):
             self._log_embeddings(epoch)
 
-    # The two batch methods stay clear of `self.model`, which makes JAX gather the model's state.
+    # The two batch methods seldom touch `self.model`, which makes JAX gather the model's state.
 
     def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
         self._batch += 1
@@ -158,15 +186,19 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
                 self._profiler_step = self._profiling.enter_context(profiler)
         if self._probe is not None:
             self._probe.before_batch()
+        if self._checks:
+            self._checks.before_batch(self._step)
         self._batch_began = time.perf_counter()
 
     def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
-        step = self._earlier_batches + self._batch
+        step = self._step
         if isinstance(self.update_freq, int) and step % self.update_freq == 0:
             scalars = dict(logs or {})
             if self.write_steps_per_second:
                 scalars["steps_per_second"] = 1 / (time.perf_counter() - self._batch_began)
             self._log_scalars("train", "batch_{}", scalars, step)
+        if self._checks:
+            self._checks.after_batch(step, logs or {})
         if self._profiler_step is not None:
             with self._surviving("the profile"):
                 self._profiler_step()
@@ -184,13 +216,17 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
             self._finish()
 
     @property
+    def _step(self) -> int:
+        return self._earlier_batches + self._batch
+
+    @property
     def _batches_before(self) -> dict[int, int]:
         where = self.log_dir if "://" in self.log_dir else os.path.realpath(self.log_dir)
         return _batches_before.setdefault(where, {})
 
     def _count_batches_before(self, epoch: int) -> int:
         """A `fit` that goes on from `initial_epoch` must not log the earlier steps again."""
-        if not (epoch and isinstance(self.update_freq, int)):
+        if not epoch:
             return 0
         if self._has_history and epoch in self._batches_before:
             return self._batches_before[epoch]
@@ -213,7 +249,7 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _finish(self) -> None:
         self._stop_profiling()
-        self._fitting, self._probe = False, None
+        self._fitting, self._probe, self._checks = False, None, None
         while self._writers:
             self._writers.popitem()[1].close()
 
@@ -265,7 +301,7 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
         writer, when = self._writer("train"), stamp(epoch)
         for name, weight in named_weights(self.model).items():
             with self._surviving(f"the weight {name!r}"):
-                values = _values(weight)
+                values = values_of(weight)
                 Outlet(writer).add_weight(f"{name}/histogram", values, when)
                 if self.write_images and all(values.shape):
                     pixels = picture(to_reals(values))
@@ -301,13 +337,6 @@ def _update_period(value: Any) -> str | int:
 
 def _due(epoch: int, period: int) -> bool:
     return bool(period) and epoch % period == 0
-
-
-def _values(weight: Any) -> Any:
-    """A torch tensor stays on its device. Sharded ones are gathered by Keras."""
-    value = weight.value
-    whole = is_tensor(value) and not is_dtensor(value)
-    return value if whole else keras.ops.convert_to_numpy(value)
 
 
 def _learning_rates(optimizer: Any) -> dict[str, float]:
