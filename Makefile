@@ -52,7 +52,8 @@ test-torch: $(TORCH_VERSIONS:%=.venv-torch-%/installed)
 
 test-tensorflow: .venv-tensorflow/installed
 	KERAS_BACKEND=tensorflow .venv-tensorflow/bin/pytest -q \
-		tests/integrations/test_keras.py tests/integrations/tensorflow_checks.py
+		tests/integrations/test_keras.py tests/integrations/test_keras_findings.py \
+		tests/integrations/tensorflow_checks.py
 
 bench: .venv/installed
 	$(BIN)/python -m fastev bench

@@ -24,22 +24,22 @@ _VALUES = 4096
 class WeightSamples:
     def __init__(self, model: Callable[[], Any], period: int) -> None:
         self._model, self._period = model, period
-        self._age = 0
+        self._age, self._anatomy = 0, Anatomy(model())
         self._before: tuple[dict[str, Array], dict[str, Array]] | None = None
 
     def before_batch(self, step: int, curious: bool) -> None:
         if curious or not self._age:
-            anatomy = Anatomy(self._model())
+            anatomy = self._anatomy = Anatomy(self._model())
             self._before = _samples(anatomy.weights), _samples(anatomy.buffers)
 
     def after_batch(self, step: int, urgent: bool) -> Iterator[Pulse]:
         if self._before is None:
             return
         (weights, buffers), self._before, model = self._before, None, self._model()
-        anatomy = Anatomy(model)
-        pulse = self._pulse(step, anatomy, weights, buffers)
+        self._anatomy = Anatomy(model)  # The first batch may have built some layers.
+        pulse = self._pulse(step, weights, buffers)
         if getattr(model, "steps_per_execution", 1) == 1:  # Or the change is that of several steps.
-            after = _samples({name: anatomy.weights[name] for name in weights})
+            after = _samples({name: self._anatomy.weights[name] for name in weights})
             with np.errstate(all="ignore"):
                 pulse.changes = {
                     name: Change.of(weights[name], after[name], None, False, False)
@@ -49,16 +49,13 @@ class WeightSamples:
 
     def after_epoch(self, step: int, epoch: int) -> Iterator[Pulse]:
         if epoch % self._period == 0:
-            anatomy = Anatomy(self._model())
-            yield self._pulse(step, anatomy, {}, _samples(anatomy.buffers))
+            yield self._pulse(step, {}, _samples(self._anatomy.buffers))
 
-    def _pulse(
-        self, step: int, anatomy: Anatomy, weights: dict[str, Array], buffers: dict[str, Array]
-    ) -> Pulse:
+    def _pulse(self, step: int, weights: dict[str, Array], buffers: dict[str, Array]) -> Pulse:
+        pulse = Pulse(step, self._age, self._anatomy.parts, {})
+        pulse.weights, pulse.buffers = _norms(weights), _norms(buffers)
         self._age += 1
-        return Pulse(
-            step, self._age - 1, anatomy.parts, {}, weights=_norms(weights), buffers=_norms(buffers)
-        )
+        return pulse
 
 
 def _samples(weights: Mapping[str, Any]) -> dict[str, Array]:

@@ -75,12 +75,12 @@ def _from_protos(serialised: list[bytes]) -> list[Histogram]:
         all_counts.append(data[len(data) - size :])
     rows, fit = _on_default_edges(all_limits, all_counts, np.array(statistics).reshape(-1, 5))
     found = []
-    for place, (num, low, high, total, squares) in enumerate(statistics):
+    for place, (stored, low, high, total, squares) in enumerate(statistics):
         if fit[place]:
             counts, edges = rows[place], DEFAULT.values
         else:
             counts, edges = _as_stored(all_limits[place], all_counts[place], low)
-        if not (num := _count(num) or _count(counts.sum())):
+        if not (num := _count(stored) or _count(counts.sum())):
             low, high = np.inf, -np.inf
         found.append(Histogram(counts, edges, num, low, high, total, squares))
     return found

@@ -55,7 +55,11 @@ def detached():
 
 
 FAULTS = {
-    "dead_units": lambda: stack(dense("a", bias_initializer=keras.initializers.Constant(-9))),
+    "dead_units": lambda: stack(
+        layers.RepeatVector(8),
+        dense("a", bias_initializer=keras.initializers.Constant(-9)),
+        layers.Flatten(),
+    ),
     "saturated": lambda: stack(
         dense("a", "tanh", kernel_initializer=keras.initializers.RandomNormal(0, 20))
     ),

@@ -128,6 +128,22 @@ def test_watch_keeps_the_models_order(tmp_path):
     assert weights == [f"weights/{name}" for name, _ in model.named_parameters()]
 
 
+def test_the_findings_of_watch(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model[1].parameters(), 0.01)
+    with (
+        pytest.warns(UserWarning, match="fastev: step"),
+        fastev.SummaryWriter(tmp_path) as writer,
+        fastev.watch(model, writer, optimizer=optimizer, prefix="net") as watcher,
+    ):
+        for step in range(12):
+            model.zero_grad()
+            model(torch.full((2, 4), np.nan if step == 10 else 1.0)).sum().backward()
+            optimizer.step()
+    assert [finding.kind for finding in watcher.findings] == ["untrained", "nonfinite"]
+    assert fastev.read(tmp_path, tags=[])["."].findings == watcher.findings
+
+
 def test_lightning(tmp_path):
     from lightning.fabric.loggers import TensorBoardLogger
 
