@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 from fastev.diagnostics import warn
@@ -33,15 +33,22 @@ class Source(Protocol):
 
 class Checks:
     def __init__(
-        self, kinds: frozenset[str], source: Source | None, outlet: Outlet, findings: list[Finding]
+        self,
+        kinds: frozenset[str],
+        source: Callable[[], Source | None],
+        outlet: Outlet,
+        findings: list[Finding],
     ) -> None:
         """`findings` may hold those of earlier fits, which are not told again."""
-        self._judge, self._source = Judge(kinds - _UNMEASURED), source
+        self._judge = Judge(kinds - _UNMEASURED)
         self._outlet, self._findings = outlet, findings
         self._alert = NONFINITE in kinds  # Until the first such finding.
         self._losses: dict[str, float] = {}  # The last finite value of each.
         self._first_steps: list[int] = []
         self._epochs: list[int] = []
+        self._source: Source | None
+        with self._surviving():
+            self._source = source()
 
     def begin_epoch(self, step: int, epoch: int) -> None:
         """`step` is that of its first batch."""

@@ -126,18 +126,13 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
         self._check_model()
         self._fitting, self._batch = True, 0
         writer = self._writer("train")  # An unusable directory raises now, not after an epoch.
-        source: Source | None = None
         if self._probing:
-            from fastev.integrations._keras_pulses import Pulses
             from fastev.integrations._keras_torch import Probe
 
             wanted = self.write_grads, self.write_activations
             self._probe = Probe(self.model, writer, *wanted, alarm=not self._kinds)
-            source = Pulses(self.model, self.write_activations)
-        elif self.histogram_freq:
-            source = WeightSamples(lambda: self.model, self.histogram_freq)
         if self._kinds:
-            self._checks = Checks(self._kinds, source, Outlet(writer), self.findings)
+            self._checks = Checks(self._kinds, self._source, Outlet(writer), self.findings)
 
     def on_train_end(self, logs: _Logs = None) -> None:
         if self._checks:
@@ -269,6 +264,14 @@ class TensorBoard(keras.callbacks.Callback):  # type: ignore[misc]
     @property
     def _probing(self) -> bool:
         return bool(self.histogram_freq and (self.write_grads or self.write_activations))
+
+    def _source(self) -> Source | None:
+        if self._probing:
+            from fastev.integrations._keras_pulses import Pulses
+
+            return Pulses(self.model, self.write_activations)
+        period = self.histogram_freq
+        return WeightSamples(lambda: self.model, period) if period else None
 
     def _check_model(self) -> None:
         model = self.model

@@ -142,6 +142,38 @@ def test_healthy_runs_have_no_finding(callback, make):
     assert losses[-1] < losses[0]
 
 
+def test_a_gan_with_an_optimizer_for_each_half(callback):
+    class GAN(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.maker = keras.Sequential([keras.Input((4,)), dense("a"), layers.Dense(8)])
+            self.critic = keras.Sequential([keras.Input((8,)), dense("b"), layers.Dense(1)])
+            self.optimizers = [Adam(2e-3, 0.5), Adam(2e-3, 0.5)]
+            self.built = True
+
+        def descend(self, half, optimizer, loss):
+            grads = torch.autograd.grad(loss, [one.value for one in half.trainable_weights])
+            with torch.no_grad():
+                optimizer.apply(grads, half.trainable_weights)
+            return loss.detach()
+
+        def train_step(self, real):
+            def fakes():
+                return self.critic(self.maker(torch.randn(8, 4)))
+
+            wrong = ops.softplus(fakes()) + ops.softplus(-self.critic(real))
+            d_loss = self.descend(self.critic, self.optimizers[0], wrong.mean())
+            g_loss = self.descend(self.maker, self.optimizers[1], ops.softplus(-fakes()).mean())
+            return {"d_loss": d_loss, "g_loss": g_loss}
+
+    keras.utils.set_random_seed(0)
+    model = GAN()
+    model.compile()
+    assert findings_of(model, callback, y=None, epochs=8) == []
+    [found] = findings_of(model, callback, spoilt(X, 20), None)
+    assert (found.kind, found.step, found.where[0].endswith("/b")) == ("nonfinite", 3, True)
+
+
 def test_training_is_the_same_to_the_bit_and_no_patch_stays(callback):
     trained = []
     for callbacks in ([], [callback]):
