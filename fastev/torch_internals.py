@@ -459,7 +459,8 @@ class Patch:
     def listen(self, listener: object) -> None:
         self.listeners.add(listener)
         for name, wrap in self._wraps.items():
-            if name not in self._wrappers and (function := getattr(self._owner, name, None)):
+            function, ours = getattr(self._owner, name, None), self._wrappers.get(name)
+            if function and (not ours or ours.__wrapped__ is function):  # The latter after Ctrl-C.
                 self._wrappers[name] = functools.wraps(function)(wrap(function))
                 setattr(self._owner, name, self._wrappers[name])
 

@@ -119,6 +119,8 @@ class Tap:
     def _enter(self, module: nn.Module, args: Any) -> None:
         thread = self._thread
         try:
+            if not self.hooks.attached:  # An earlier hook of this same call has removed them.
+                return
             outer = first_arguments(_CALL)
             next(outer, None)
             if thread.owner is None or not any(one is thread.owner for one in outer):

@@ -8,12 +8,24 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastev
-from tests.hooks.models import TORCH, assert_holds, batch, hook_count, logged, mlp, sgd, train
-from tests.readers import ROOT
+from tests.hooks.models import (
+    TORCH,
+    assert_holds,
+    batch,
+    hook_count,
+    logged,
+    mlp,
+    names,
+    norm,
+    sgd,
+    train,
+)
+from tests.readers import ROOT, scalars
 
 PACKAGE = str(ROOT / "fastev")
 
@@ -61,12 +73,14 @@ class Net(nn.Module):
 
 def torchs_state():
     frames = sys.modules.get("torch._dynamo.eval_frame")
+    stance = getattr(getattr(frames, "_stance", None), "stance", "default")
     return (
         torch.is_grad_enabled(),
         torch.is_autocast_enabled("cpu"),
         _get_current_dispatch_mode_stack(),
         torch._C._dispatch_tls_local_exclude_set(),
-        getattr(getattr(frames, "_stance", None), "stance", "default"),
+        # A forward pass that Ctrl-C ends fires no hook, so these last until the next one.
+        (stance, _get_current_function_mode_stack()),
     )
 
 
@@ -82,7 +96,7 @@ class Training:
             torch.compiler.reset()
             self.call = torch.compile(self.model, backend="eager")
 
-    def watch(self, writer):
+    def watch(self, writer, checks):
         optimizer = {"by hand": None, "auto": "auto"}.get(self.style, self.optimizer)
         self.watcher = fastev.watch(
             self.call if self.style == "compiled" else self.model,
@@ -91,7 +105,8 @@ class Training:
             every=3,
             step=lambda: self.number,
             activations=True,
-            updates=self.style == "plain",
+            updates=self.style == "plain" and not checks,
+            checks=checks,
         )
         return self.watcher
 
@@ -99,6 +114,7 @@ class Training:
         self.optimizer.zero_grad()
         with FlopCounterMode(display=False) if self.style == "mode" else contextlib.nullcontext():
             self.scaler.scale(self.call(batch(self.number)).sum()).backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), 1e30)
 
     def step(self):
         if self.style == "closure":
@@ -119,22 +135,33 @@ class Training:
 
 
 STYLES = ["plain", "forward", "auto", "by hand", "closure", "scaled", "mode", "compiled"]
-CASES = [(style, KeyboardInterrupt) for style in STYLES] + [("plain", Injected), ("auto", Injected)]
+ERRORS = [(style, KeyboardInterrupt) for style in STYLES] + [
+    ("plain", Injected),
+    ("auto", Injected),
+]
+LOGGED, BEFORE_ONE = 0, 2
+CASES = [(*one, struck, False) for one in ERRORS for struck in (LOGGED, BEFORE_ONE)]
+CASES += [("scaled", KeyboardInterrupt, LOGGED, True), ("plain", Injected, BEFORE_ONE, True)]
 
 
 @pytest.mark.filterwarnings("ignore:fastev")
-@pytest.mark.parametrize("struck", [0, 2], ids=["a logged step", "the step before one"])
-@pytest.mark.parametrize(("style", "error"), CASES)
-def test_at_every_call(run, style, struck, error):
+@pytest.mark.parametrize(("style", "error", "struck", "checks"), CASES)
+def test_at_every_call(run, style, struck, error, checks, monkeypatch):
+    # The step that is struck is sampled too, so each has the same calls.
+    monkeypatch.setattr("fastev.hooks.checks.is_sampled", lambda age: sampling)
+    sampling = False
     if style == "compiled" and TORCH < (2, 6):
         style = "plain"
     training, wanted, kept = Training(style), [], []
     before = torchs_state()
-    with fastev.SummaryWriter(run) as writer, training.watch(writer):
+    with fastev.SummaryWriter(run) as writer, training.watch(writer, checks):
         training.step()
         for _ in range(3):
             training.go_on()
+        hooks = hook_count(training.model)
+        assert checks or not hooks
         for at in itertools.count():
+            sampling = True
             training.go_on()
             while (training.number + 1) % 3 != struck:
                 training.go_on()
@@ -145,17 +172,19 @@ def test_at_every_call(run, style, struck, error):
                 break
             assert torchs_state()[:-1] == before[:-1], at
             training.scaler = torch.amp.GradScaler("cpu", enabled=style == "scaled")
+            sampling = False
             training.step()
             training.go_on()
             while training.number % 3:
                 training.go_on()
             wanted.append((at, training.number))
-            assert (torchs_state(), hook_count(training.model)) == (before, 0), at
+            assert (torchs_state(), hook_count(training.model)) == (before, hooks), at
     assert (torchs_state(), hook_count(training.model, training.optimizer)) == (before, 0)
     assert at > 40
 
     found, twin = logged(run), Net()
-    assert {tag for tag, _ in found if "activations" in tag} == {"activations/relu"}
+    assert names(run, "activations") == {"relu", "output"}
+    unclipped = dict(scalars(run).get("health/grad_norm_unclipped", ()))
     for at, number in wanted:
         twin.zero_grad()
         (output := twin(batch(number))).sum().backward()
@@ -163,6 +192,7 @@ def test_at_every_call(run, style, struck, error):
         assert_holds(found["activations/relu", number], output)
         assert_holds(found["grads/linear.weight", number], twin.linear.weight.grad)
         assert_holds(found["weights/linear.weight", number], twin.linear.weight)
+        assert not checks or unclipped[number] == pytest.approx(norm([twin.linear.weight.grad]))
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
@@ -185,7 +215,7 @@ def test_a_pass_that_is_cut_short_adds_no_tags_and_no_values(writer, run, entry,
         train(model, optimizer, 2, call)
     writer.close()
     assert kept.tb
-    assert {tag for tag, _ in logged(run) if "act" in tag} == {"activations/1", "activations/3"}
+    assert names(run, "activations") - {"output"} == {"1", "3"}
     assert_holds(logged(run)["activations/1", 0], twin[:2](batch()))
 
 

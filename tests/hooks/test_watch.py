@@ -154,6 +154,7 @@ def test_hooks_exist_only_on_logged_steps_and_close_removes_them(writer, run):
         counts.append(hook_count(model))
         train(model, optimizer, 1)
     assert [count > 0 for count in counts] == [True, False, False] * 2
+    gc.collect()  # Another test's watcher may be open, on a model that is no longer used.
     watcher.close()
     watcher.close()
     assert hook_count(model, optimizer) == 0

@@ -26,7 +26,7 @@ class Spike(Rule):
         self._early: list[float] = []
         self._graded: set[str] = set()
         self._last: Pulse | None = None
-        self._leaps = 0
+        self._leaps = self._count = 0
 
     def see(self, pulse: Pulse) -> Finding | None:
         norm, recent = pulse.norm, self._recent
@@ -36,6 +36,7 @@ class Spike(Rule):
             if recent and max(new) > max(recent):
                 recent.clear()
                 self._early.clear()
+                self._count = 0
         self.curious = False
         if len(recent) >= LEAST and norm > LEAP * recent[-1] and norm > LEAP * max(recent):
             self._leaps += 1
@@ -45,6 +46,11 @@ class Spike(Rule):
         self._leaps = 0
         if norm:
             recent.append(norm)
+            self._count += 1
+            if len(recent) > max(
+                self._count // 2, START
+            ):  # The start's large norms would hide one.
+                recent.popleft()
             self._last = pulse
             if len(self._early) < START:
                 self._early.append(norm)
