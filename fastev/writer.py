@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from fastev.arguments import (
     STEP_LIMIT,
     Stamp,
-    items,
     positive_int,
     stamp,
     step_number,
@@ -35,6 +34,7 @@ from fastev.recording.recorder import check_event_size
 from fastev.recording.scalars import log_scalars, log_tensor_scalar
 from fastev.summaries import text
 from fastev.summaries.histograms import raw_histogram_summary
+from fastev.trees import tagged
 
 if TYPE_CHECKING:
     from fastev.recording.file_writer import FileWriter
@@ -213,12 +213,16 @@ class SummaryWriter:
 
     def add_metrics(
         self,
-        metrics: Mapping[str, Any],
+        metrics: Any,
         global_step: int | None = None,
         walltime: float | None = None,
     ) -> None:
-        """Log a step's scalars, each under its key."""
-        scalars = [("", tag, value) for tag, value in items(metrics, "metrics")]
+        """Log a step's scalars, each under its key.
+
+        Mappings, named tuples, dataclasses and lists of those may nest. Their keys are joined by
+        "/", and a None inside them is left out.
+        """
+        scalars = [("", tag, value) for tag, value in tagged(metrics, "metrics", arrays=False)]
         log_scalars(self._recorder, scalars, stamp(global_step, walltime))
 
     def add_scalars(
@@ -300,15 +304,18 @@ class SummaryWriter:
 
     def add_histograms(
         self,
-        histograms: Mapping[str, Any],
+        histograms: Any,
         global_step: int | None = None,
         bins: Any = "tensorflow",
         walltime: float | None = None,
         max_bins: int | None = None,
     ) -> None:
-        """Log a step's histograms, each under its key, as `add_histogram` would."""
+        """Log a step's histograms, each under its key, as `add_histogram` would.
+
+        They may nest as in `add_metrics`. A list that makes one array is one histogram.
+        """
         options = self._histogram_options(global_step, bins, walltime, max_bins)
-        log_histograms(self._recorder, items(histograms, "histograms"), *options)
+        log_histograms(self._recorder, tagged(histograms, "histograms", arrays=True), *options)
 
     def _histogram_options(
         self, global_step: Any, bins: Any, walltime: Any, max_bins: Any

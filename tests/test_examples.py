@@ -8,7 +8,7 @@ import pytest
 from tests.integrations.programs import launch_without_tensorboard
 from tests.readers import ROOT, events, histograms, scalars, values
 
-NAMES = ["classifier", "profiled_losses", "feature_maps", "keras_nested"]
+NAMES = ["classifier", "profiled_losses", "feature_maps", "keras_nested", "jax_trees"]
 IN_TURN = "import runpy, sys\nfor path in sys.argv[1:]: runpy.run_path(path, run_name='__main__')"
 
 
@@ -66,3 +66,13 @@ def test_keras_nested(runs):
     assert len(histograms(root / "train")) == len(images(root / "train")) == 14
     (_, first), *_, (_, last) = scalars(root / "validation")["epoch_loss"]
     assert last < first
+
+
+def test_jax_trees(runs):
+    run = runs["jax_trees"]
+    assert scalars(run)["train/accuracy"][-1][1] > 0.9
+    trees = ["weights", "grads", "adam/0/mu", "adam/0/nu"]
+    leaves = ["hidden/w", "hidden/b", "output/w", "output/b"]
+    assert set(histograms(run)) == {f"{t}/{leaf}" for t in trees for leaf in leaves} | {
+        "adam/0/count"
+    }

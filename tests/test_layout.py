@@ -12,7 +12,7 @@ LAYERS = [
     "_proto settings diagnostics directories threads arrays arguments nested torch_internals "
     "arithmetic",
     "format histogram",
-    "health kernels pipeline",
+    "health kernels pipeline trees",
     "summaries events",
     "recording",
     "writer",

@@ -12,7 +12,6 @@ import enum
 import math
 import numbers
 import types
-from collections.abc import Iterator
 from typing import Any
 
 from fastev._proto.plugins_pb2 import HParamsPluginData
@@ -20,20 +19,15 @@ from fastev._proto.wire_pb2 import Summary
 from fastev.arguments import entries, items, label_text, value_count
 from fastev.arrays import describe, to_numpy
 from fastev.summaries.tensors import plugin_summary
+from fastev.trees import Pairs, leaves
 
-_DEEPEST = 32
 _MOST_LISTED = 1000
 _Value = HParamsPluginData.Value
 
 
 def flattened(mapping: Any, what: str) -> dict[str, Any]:
     """A nested mapping's values, each under its keys joined by "/"."""
-    flat: dict[str, Any] = {}
-    for name, value in _leaves(items(_as_mapping(mapping), what), ()):
-        if name in flat:
-            raise ValueError(f"{what} has two entries named {name!r}; rename one")
-        flat[name] = value
-    return flat
+    return leaves(items(_as_mapping(mapping), what), _entries, what)
 
 
 def _as_mapping(value: Any) -> Any:
@@ -44,15 +38,10 @@ def _as_mapping(value: Any) -> Any:
     return value
 
 
-def _leaves(pairs: list[tuple[Any, Any]], path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    if len(path) > _DEEPEST:
-        raise ValueError(f"{path[0]!r} contains itself, or is nested over {_DEEPEST} deep")
-    for key, value in pairs:
-        here, inner = (*path, label_text(key)), _as_mapping(value)
-        if hasattr(type(inner), "items") and not isinstance(inner, type):
-            yield from _leaves(list(inner.items()), here)
-        else:
-            yield "/".join(here), value
+def _entries(value: Any) -> Pairs | None:
+    inner = _as_mapping(value)
+    is_mapping = hasattr(type(inner), "items") and not isinstance(inner, type)
+    return list(inner.items()) if is_mapping else None
 
 
 def check_domains(domains: Any, values: dict[str, Any]) -> None:
