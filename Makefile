@@ -4,7 +4,7 @@ OLDEST_PYTHON ?= 3.10
 NEWEST_PYTHON ?= 3.14
 FREE_THREADED_PYTHON ?= 3.14t
 
-.PHONY: demo test lint test-matrix test-torch test-tensorflow bench bench-peers screenshots proto
+.PHONY: demo test lint test-matrix test-torch test-tensorflow test-trackers bench bench-peers screenshots proto
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/digits.py
@@ -53,6 +53,9 @@ test-tensorflow: .venv-tensorflow/installed
 	KERAS_BACKEND=tensorflow .venv-tensorflow/bin/pytest -q \
 		tests/integrations/test_keras.py tests/integrations/tensorflow_checks.py
 
+test-trackers: .venv/installed .venv-trackers/installed
+	PYTHONPATH=$(abspath .venv-trackers) $(BIN)/pytest -q tests/integrations/tracker_checks.py
+
 bench: .venv/installed
 	$(BIN)/python -m fastev bench
 
@@ -84,6 +87,11 @@ proto: .venv/installed
 .venv-tensorflow/installed: requirements-tensorflow.txt pyproject.toml
 	$(PYTHON) -m venv .venv-tensorflow
 	.venv-tensorflow/bin/pip install -q -r requirements-tensorflow.txt -e .
+	touch $@
+
+.venv-trackers/installed: requirements-trackers.txt .venv/installed
+	rm -rf $(@D)
+	$(BIN)/pip install -q --target $(@D) -r requirements-trackers.txt
 	touch $@
 
 # pip is told which torch is there, so that it picks the other packages to suit. transformers 5

@@ -54,7 +54,7 @@ class Outlet:
         self, name: str, build: Callable[[], Iterable[Output]], stamp: Stamp, nbytes: int
     ) -> None:
         """Write what `build` returns. Until then it keeps `nbytes` alive."""
-        self._recorder.defer(name, build, stamp, nbytes)
+        self._recorder.defer(name, build, stamp, nbytes, unhurried=True)
 
     def add_weight(self, tag: str, values: Any, stamp: Stamp) -> None:
         """As `add_histogram`, but a narrow range gets finer buckets."""

@@ -32,6 +32,7 @@ from fastev.recording import Recorder
 from fastev.recording.histograms import log_histograms, log_if_small
 from fastev.recording.recorder import check_event_size
 from fastev.recording.scalars import log_scalars, log_tensor_scalar
+from fastev.recording.trackers import Trackers
 from fastev.summaries import text
 from fastev.summaries.histograms import raw_histogram_summary
 from fastev.trees import tagged
@@ -64,6 +65,7 @@ class SummaryWriter:
 
     _default_bins: Any = None
     _sub_run = ""
+    _open_to_trackers = True
 
     def __init__(
         self,
@@ -99,6 +101,10 @@ class SummaryWriter:
         self._recorder = Recorder(pipeline)
         self._series = self._recorder.series
         weakref.finalize(self, pipeline.close).atexit = False
+        if self._open_to_trackers:
+            where = str(self.log_dir)
+            pipeline.encoder.tap = Trackers(pipeline, where, type(self), self._series.clear)
+            pipeline.encoder.tap.look()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the same settings and logs to a file of its own."""

@@ -99,8 +99,13 @@ def record_ends(records: bytes) -> Iterator[int]:
         yield end
 
 
+def payloads(records: bytes) -> Iterator[bytes]:
+    """The serialised event in each of these whole records."""
+    spans = itertools.pairwise(itertools.chain([0], record_ends(records)))
+    return (records[start + _BEFORE_PAYLOAD : end - _AFTER_PAYLOAD] for start, end in spans)
+
+
 def tags_in(records: bytes) -> set[str]:
     """The tags that these records have values for."""
-    spans = itertools.pairwise(itertools.chain([0], record_ends(records)))
-    payloads = (records[start + _BEFORE_PAYLOAD : end - _AFTER_PAYLOAD] for start, end in spans)
-    return {value.tag for event in map(Event.FromString, payloads) for value in event.summary.value}
+    events = map(Event.FromString, payloads(records))
+    return {value.tag for event in events for value in event.summary.value}

@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from fastev.integrations._tensorboardx import SummaryWriter as TensorboardXWriter
+from fastev.recording import trackers
 from fastev.writer import SummaryWriter
 
 _TORCH, _TENSORBOARDX = "torch.utils.tensorboard", "tensorboardX"
@@ -40,6 +41,7 @@ def install() -> None:
     for name, ours in _WRITERS.items():
         stock = getattr(sys.modules.get(name), "SummaryWriter", ours)
         if stock is not ours:
+            trackers.replaced.append(stock)
             _rebind(stock, ours)
     _pass_to_children()
 

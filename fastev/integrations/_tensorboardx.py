@@ -67,6 +67,7 @@ class SummaryWriter(_Base):  # type: ignore[misc]
         if write_to_disk:
             _plain.__init__(self, where, comment, purge_step, *options, **kwargs)
         else:
+            self._open_to_trackers = False
             _plain.__init__(self, os.sep, comment, None, *options, **kwargs)  # It exists already.
             self.log_dir = where
             self._connect(Pipeline(_Nowhere(*self._pipeline.destination), None, synchronous=False))

@@ -19,6 +19,7 @@ from fastev.pipeline.jobs import Job, prepare_together, run_batch
 from fastev.pipeline.outgoing import Barrier, Files, Records
 from fastev.pipeline.store import Asset
 from fastev.pipeline.storer import Storer
+from fastev.pipeline.tap import Tap
 from fastev.pipeline.totals import RunningTotal
 from fastev.pipeline.worker import IDLE_SECONDS, Worker
 from fastev.threads import before_waiting
@@ -44,7 +45,8 @@ def is_urgent(item: object) -> bool:
     A job with a `batch` waits for company.
     """
     if isinstance(item, Job):
-        return item.buffer is not None or (item.nbytes >= _URGENT_BYTES and not item.batch)
+        large = item.nbytes >= _URGENT_BYTES and not item.batch
+        return large or item.buffer is not None or item.tapped is not None
     return isinstance(item, Barrier)
 
 
@@ -63,6 +65,7 @@ class Encoder:
         # a job that Ctrl-C kept out of the queue. This misses at most one job for each caller.
         self._finished = 0
         self.buffers = BufferPool()
+        self.tap = Tap()
         self.worker = Worker("encode", self._work)
         self._synchronous = synchronous
         self._storer = storer
@@ -122,6 +125,8 @@ class Encoder:
         group = min(max(self._limit // (16 * _SCALAR_BYTES), 1), 4096)
         try:
             self.phase = Phase.ENCODING
+            if not self.tap.is_open:
+                self.tap.look()
             while count > 0:
                 closing = False
                 if type(queue[0]) is tuple:
@@ -151,6 +156,8 @@ class Encoder:
             scalars.append(item)
         for run, data, events in records_by_run(scalars):
             self._outbox.add(Records(run, data, events, scalars=True))
+            if self.tap.is_open:
+                self.tap.late.append((run, data))
         return len(scalars)
 
     def _pass_on(self, item: Records | Barrier) -> bool:
@@ -185,8 +192,12 @@ class Encoder:
             assets.clear()  # One may name another that is missing.
             when = f" at step {job.stamp[0]}" if job.stamp else ""
             warn(f"could not log {job.tag!r}{when}: {type(error).__name__}: {error}")
-        if records:
-            self._outbox.add(Records(job.run, b"".join(records), len(records), job.scalars))
+        if data := b"".join(records):
+            self._outbox.add(Records(job.run, data, len(records), job.scalars))
+        if job.tapped is not None:
+            job.tapped.put(data)
+        elif data and self.tap.is_open:
+            self.tap.late.append((job.run, data))
         if assets:
             self._outbox.add(Files(job.tag, assets))
         if job.buffer:

@@ -9,6 +9,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable
+from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 from fastev.format.records import Message
@@ -42,6 +43,9 @@ class Job:
     prepare: Callable[[], object] | None = None
     # Does a part of `build` early, for many jobs at once. It gets the `build` of each.
     batch: Callable[[list[Any]], object] | None = None
+    unhurried: bool = False  # Its caller does not wait for it, even for an open `Tap`.
+    # Where its records go for the caller who waits to hand them to a `Tap`.
+    tapped: SimpleQueue[bytes] | None = dataclasses.field(default=None, init=False)
     # The bytes of all jobs up to this one. `Pipeline.submit` sets it.
     total_after: int = dataclasses.field(default=0, init=False)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import queue
 import sys
 import time
 
 from fastev.diagnostics import warn
 from fastev.format.records import crc32c
-from fastev.format.scalars import Scalar
+from fastev.format.scalars import Scalar, records_by_run
 from fastev.pipeline import lifecycle
 from fastev.pipeline.buffers import Buffer
 from fastev.pipeline.destination import Destination
@@ -41,7 +43,10 @@ class Pipeline:
     def restart_in_child(self) -> None:
         """After a fork: what was pending is the parent's to write, and its threads are gone."""
         self._storer.leave_to_parent()
+        tap = self.encoder.tap
+        tap.late.clear()
         self._start(None, synchronous=True)
+        self.encoder.tap = tap
 
     @property
     def pending_bytes(self) -> int:
@@ -64,6 +69,9 @@ class Pipeline:
         if self._fresh and job.stamp:
             self._begin_run(job.run)
         encoder = self.encoder
+        tapped = encoder.tap.is_open and _can_wait()
+        if tapped and job.stamp and not job.unhurried and (job.scalars or encoder.tap.wants_all):
+            job.tapped = queue.SimpleQueue()
         job.total_after = encoder.submitted.add(job.nbytes + _JOB_BYTES)
         encoder.queue.append(job)
         if (
@@ -72,14 +80,41 @@ class Pipeline:
             or encoder.event_bytes() + encoder.buffers.nbytes() > self._limit
         ):
             self.attend()
+        if tapped:
+            self._give_to_tap(job)
+
+    def _give_to_tap(self, job: Job) -> None:
+        records = None
+        while job.tapped is not None and records is None:
+            self.encoder.worker.wake()
+            with contextlib.suppress(queue.Empty):
+                records = job.tapped.get(timeout=_POLL)
+        self.encoder.tap.catch_up()
+        if records:
+            self.encoder.tap.give(job.run, records)
 
     def submit_scalars(self, scalars: list[Scalar]) -> None:
         if self._fresh and scalars:
             self._begin_run(scalars[0][0][0])
         encoder = self.encoder
+        if encoder.tap.is_open and _can_wait():
+            self._submit_tapped(scalars)
+            return
         encoder.queue.extend(scalars)
         if len(encoder.queue) > encoder.attention:
             self.attend()
+
+    def _submit_tapped(self, scalars: list[Scalar]) -> None:
+        encoded = [Records(*one, scalars=True) for one in records_by_run(scalars)]
+        self.encoder.queue.extend(encoded)
+        self.attend()
+        self._catch_up()
+        for records in encoded:
+            self.encoder.tap.give(records.run, records.data)
+
+    def _catch_up(self) -> None:
+        if _can_wait():
+            self.encoder.tap.catch_up()
 
     def _begin_run(self, run: str) -> None:
         """Programs look for the file once their first call has returned."""
@@ -120,6 +155,7 @@ class Pipeline:
         """Wait until all that was logged is stored, unless the store gathers events."""
         if not self._storer.store.linger:
             self._settle(closing=False, last_try=self._brief_try() if strict else None)
+        self._catch_up()
         if strict and (cause := self._storer.outage()):
             raise OSError(self._complaint(cause))
         if strict and (trouble := self._storer.trouble):
@@ -127,7 +163,9 @@ class Pipeline:
 
     def close(self, strict: bool = False) -> None:
         """Store all that was logged, and give up files, threads and buffers."""
-        if self._settle(closing=True, last_try=self._brief_try()):
+        is_stored = self._settle(closing=True, last_try=self._brief_try())
+        self._catch_up()
+        if is_stored:
             self.encoder.worker.join(TICK / 4)
             self._storer.worker.join(TICK / 4)
             dismiss_helpers()
@@ -141,7 +179,9 @@ class Pipeline:
     def drain(self) -> bool:
         """Before the process ends, store all that was logged. Say whether that worked."""
         patience = _BRIEF_TRY_SECONDS if self._storer.stalled() else self.destination.timeout
-        return self._settle(closing=False, last_try=patience) and not self._storer.trouble
+        is_stored = self._settle(closing=False, last_try=patience)
+        self._catch_up()
+        return is_stored and not self._storer.trouble
 
     def _brief_try(self) -> float:
         return 0.0 if self._storer.stalled() else _BRIEF_TRY_SECONDS

@@ -27,7 +27,7 @@ class Recorder:
         self.pipeline = pipeline
         self.was_closed = False
         self.series: dict[str, Series] = {}
-        """Scalar tags of the main run that have been checked."""
+        """Scalar tags of the main run that have been checked, and may go straight to the queue."""
         self.histogram_tags: set[str] = set()
         """Tags under which a histogram has been logged."""
         self.short_ways = not forces_device_kernel()
@@ -54,6 +54,7 @@ class Recorder:
                 self.histogram_tags.clear()
                 self._run_series.clear()
             self._kinds[run, text] = kind
+            self.pipeline.encoder.tap.look(run)
         elif known != kind:
             self.warn_once(
                 f"the tag {text!r} is used for both {known} and {kind} data, which hides one or "
@@ -65,11 +66,11 @@ class Recorder:
         """Check a scalar's tag."""
         found = None
         if type(tag) is str:
-            found = self._run_series.get((run, tag)) if run else self.series.get(tag)
+            found = (not run and self.series.get(tag)) or self._run_series.get((run, tag))
         if found is None:
             text = self.tag(tag, "scalar", run)
             found = series(run, text)
-            if run:
+            if run or self.pipeline.encoder.tap.is_open:
                 self._run_series[run, text] = found
             else:
                 self.series[text] = found
@@ -91,12 +92,14 @@ class Recorder:
         stamp: Stamp | None,
         nbytes: int = 0,
         run: str = "",
+        *,
+        unhurried: bool = False,
     ) -> None:
         """Write what `build` returns, calling it in the background in the order of logging.
 
         `build` must not read anything that the user can change, and keeps `nbytes` alive.
         """
-        self.pipeline.submit(Job(tag, build, stamp, run, nbytes))
+        self.pipeline.submit(Job(tag, build, stamp, run, nbytes, unhurried=unhurried))
 
     def defer_arrays(
         self,

@@ -13,6 +13,7 @@ from fastev.diagnostics import naming
 from fastev.recording.paths import named_run, scalars_run
 from fastev.recording.recorder import Recorder
 from fastev.recording.scalars import log_scalars
+from fastev.recording.trackers import Trackers
 from fastev.summaries.hparams import check_domains, flattened, session_summaries
 
 
@@ -54,6 +55,8 @@ def log_hparams(
     for tag, value in scalars.items():  # First, so that a bad one logs nothing.
         with naming(tag):
             scalars[tag] = to_float(value)
+    if isinstance(trackers := recorder.pipeline.encoder.tap, Trackers):
+        trackers.give_hparams(values, scalars)
     writer = sub_writer(run)
     for tag, value in scalars.items():
         writer.add_scalar(tag, value, step)

@@ -1,0 +1,154 @@
+"""`tracked.py TRACKER` saves what it gets from each writer in `got.json`, by its own records."""
+
+import contextlib
+import json
+import struct
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import offline  # noqa: F401
+
+import fastev
+
+
+def log(writer):
+    for step in range(5):
+        writer.add_scalar("train/loss", 1 / (step + 1), step)
+        writer.add_scalars("pair", {"a": step, "b": -step}, step)
+    writer.add_hparams({"lr": 0.5, "kind": "adam"}, {"best": 0.25}, run_name="trial")
+    writer.add_text("note", "hello", 4)
+    writer.add_histogram("weights", np.arange(100.0), 4)
+    writer.add_image("picture", np.zeros((3, 4, 5), np.uint8), 4)
+
+
+@contextlib.contextmanager
+def wandb_run(got):
+    import wandb
+
+    quiet = wandb.Settings(x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True)
+    with wandb.init(sync_tensorboard=True, settings=quiet) as run:
+        yield
+    for record in wandb_records(Path(run.settings.sync_file).read_bytes()):
+        row = {"/".join(i.nested_key) or i.key: i.value_json for i in record.history.item}
+        for key, value in row.items():
+            if not key.startswith("_"):
+                got.append([key, value if len(value) < 25 and "/path" not in key else "large"])
+
+
+def wandb_records(data):
+    """Its file is a LevelDB log."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    at, parts = 7, b""
+    while at + 7 <= len(data):
+        if (left := 32768 - at % 32768) < 7:
+            at += left
+        _, size, kind = struct.unpack_from("<IHB", data, at)
+        parts, at = parts + data[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):
+            yield Record.FromString(parts)
+            parts = b""
+
+
+@contextlib.contextmanager
+def clearml_run(got):
+    from clearml import Task
+    from clearml.utilities.check_updates import CheckPackageUpdates
+
+    CheckPackageUpdates._package_version_checked = True  # It looks even when offline.
+    only = {"detect_repository": False, "matplotlib": False}
+    task = Task.init(
+        "tests",
+        "run",
+        auto_connect_frameworks=only,
+        auto_resource_monitoring=False,
+        auto_connect_streams=False,
+    )
+    folder = task.get_offline_mode_folder()
+    yield
+    got.extend([key, value] for key, value in task.get_parameters().items() if "TB" in key)
+    task.close()
+    with zipfile.ZipFile(f"{folder}.zip") as archive:
+        for line in archive.read("metrics.jsonl").splitlines():
+            for e in json.loads(line):
+                got.append([e["metric"], e["variant"], e["type"], e["iter"], e.get("value")])
+
+
+@contextlib.contextmanager
+def mlflow_run(got):
+    import mlflow
+    from mlflow.utils.autologging_utils.metrics_queue import flush_metrics_queue
+
+    mlflow.pytorch.autolog(log_every_n_step=1)
+    before = len(mlflow.search_runs(output_format="list"))
+    with mlflow.start_run() as run:
+        yield
+    flush_metrics_queue()
+    client = mlflow.MlflowClient()
+    data = client.get_run(run.info.run_id).data
+    for key in data.metrics:
+        got.extend([key, m.step, m.value] for m in client.get_metric_history(run.info.run_id, key))
+    got.extend(map(list, data.params.items()))
+    got.append(["runs", len(mlflow.search_runs(output_format="list")) - before])
+
+
+def writer_class(way):
+    if way == "import":
+        return fastev.SummaryWriter
+    if way == "install":
+        fastev.install()
+    from torch.utils.tensorboard import SummaryWriter
+
+    return SummaryWriter
+
+
+def started_late(got):
+    writer = fastev.SummaryWriter("late")
+    writer.add_scalar("old", 0, 0)
+    writer.flush()
+    with tracked(got):
+        for step in range(1, 4):
+            writer.add_scalar("old", step, step)
+        writer.flush()
+
+
+def watched(got):
+    import torch
+
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with tracked(got), fastev.SummaryWriter("watched") as writer:
+        fastev.watch(model, writer, optimizer=optimizer, every=1)
+        for _ in range(3):
+            model(torch.ones(2)).backward()
+            optimizer.step()
+
+
+def failing():
+    from torch.utils.tensorboard.writer import FileWriter
+
+    with tracked([]), fastev.SummaryWriter("failing") as writer:
+        writer.add_scalar("loss", 0, 0)
+        FileWriter.add_event = lambda *_: 1 / 0
+        writer.add_scalar("loss", 1, 1)
+        writer.add_scalar("loss", 2, 2)
+
+
+tracked = globals()[f"{sys.argv[1]}_run"]
+found = {}
+if sys.argv[1] == "mlflow":
+    started_late(found.setdefault("late", []))
+for way in ("import", "torch", "install"):
+    kind = writer_class(way)
+    with tracked(found.setdefault(way, [])):
+        writer = kind(f"{way}/run")
+        log(writer)
+        if way == "torch":
+            writer.flush()
+    writer.close()
+watched(found.setdefault("watched", []))
+if sys.argv[1] == "clearml":
+    failing()
+Path("got.json").write_text(json.dumps(found))
