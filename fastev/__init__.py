@@ -1,7 +1,7 @@
 """A TensorBoard logger that is cheap enough to leave on.
 
-The names in `__all__`, `fastev.integrations.keras` and `fastev.integrations.lightning` are public.
-All else may change.
+The names in `__all__` are public, and so are those of `fastev.integrations.keras`, `.lightning` and
+`.transformers`. All else may change.
 """
 
 import importlib

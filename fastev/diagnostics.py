@@ -7,6 +7,14 @@ import warnings
 from types import TracebackType
 from typing import Any
 
+_printing = False
+
+
+def print_warnings() -> None:
+    """From now on each is a plain line on standard error, whatever Python's filters say."""
+    global _printing
+    _printing = True
+
 
 def warn(message: str) -> None:
     """Issue a `UserWarning`, from any thread, without ever raising.
@@ -14,11 +22,12 @@ def warn(message: str) -> None:
     Python's own de-duplication is bypassed, so the caller decides what is said only once.
     """
     text = f"fastev: {message}"
-    try:
-        warnings.warn_explicit(text, UserWarning, "fastev", 0)
-    except Exception:  # `-W error` must end neither a worker nor the training run.
-        with contextlib.suppress(Exception):
-            print(text, file=sys.stderr)
+    if not _printing:
+        with contextlib.suppress(Exception):  # `-W error` must end neither a worker nor training.
+            warnings.warn_explicit(text, UserWarning, "fastev", 0)
+            return
+    with contextlib.suppress(Exception):
+        print(text, file=sys.stderr)
 
 
 class AlreadyTold(Exception):

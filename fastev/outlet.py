@@ -17,9 +17,9 @@ from fastev.recording.findings import log_finding
 from fastev.recording.health import Reporter
 from fastev.recording.histograms import Counted, Request, Unreadable, log_histograms, reduce
 from fastev.recording.scalars import log_scalars
-from fastev.writer import SummaryWriter
+from fastev.writer import SummaryWriter, made
 
-__all__ = ["Outlet", "Output", "Reporter", "Unreadable"]
+__all__ = ["Outlet", "Output", "Reporter", "Unreadable", "open_writers"]
 
 
 class Outlet:
@@ -86,6 +86,12 @@ class Outlet:
     def reporter(self, show_weights: bool) -> Reporter:
         """What turns the histograms of each logged step into something to `write`."""
         return Reporter(self._recorder, show_weights)
+
+
+def open_writers() -> list[SummaryWriter]:
+    """All that this process has, the oldest first."""
+    writers = filter(None, (reference() for reference in made.valuerefs()))
+    return [writer for writer in writers if not Outlet(writer).is_closed()]
 
 
 def _silent(work: Callable[..., None]) -> Callable[..., tuple[()]]:

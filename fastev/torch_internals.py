@@ -267,6 +267,16 @@ def eager_only(hook: Callable[..., None], traced: Callable[[], None]) -> Callabl
     return run
 
 
+def joining_call(module: nn.Module, args: Any, kwargs: Any, attach: Callable[[], None]) -> None:
+    """From a hook before a module's call, `attach` more, and call them: torch has made its list."""
+    hooks = getattr(module, BEFORE)
+    earlier = set(hooks)
+    attach()
+    for key in [key for key in hooks if key not in earlier]:
+        if hook := hooks.get(key):
+            hook(module, args, *[kwargs] * (key in getattr(module, WITH_KWARGS)))
+
+
 def _called_by_export() -> bool:
     return any(frame.f_globals.get("__name__") == "torch.export" for frame in callers())
 

@@ -42,6 +42,9 @@ if TYPE_CHECKING:
 
 _Self = TypeVar("_Self", bound="SummaryWriter")
 
+made: weakref.WeakValueDictionary[int, SummaryWriter] = weakref.WeakValueDictionary()
+"""The writers that exist and have a directory, by id, the oldest first."""
+
 
 class SummaryWriter:
     """Writes event files for TensorBoard, as `torch.utils.tensorboard.SummaryWriter` does.
@@ -102,7 +105,7 @@ class SummaryWriter:
         self._series = self._recorder.series
         weakref.finalize(self, pipeline.close).atexit = False
         if self._open_to_trackers:
-            where = str(self.log_dir)
+            made[id(self)], where = self, str(self.log_dir)
             pipeline.encoder.tap = Trackers(pipeline, where, type(self), self._series.clear)
             pipeline.encoder.tap.look()
 

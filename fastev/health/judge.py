@@ -37,14 +37,14 @@ _QUIET_STEPS, _MOST_OF_A_KIND = 256, 4
 """A kind is told again only of another place, and once it has not held for so many steps."""
 
 
-def chosen_kinds(checks: Any) -> frozenset[str]:
+def chosen_kinds(checks: Any, what: str = "checks") -> frozenset[str]:
     if isinstance(checks, bool):
         return frozenset(KINDS if checks else ())
     if not isinstance(checks, Iterable):
-        raise TypeError(f"checks takes a bool or a collection of kinds, got {checks!r}")
+        raise TypeError(f"{what} takes a bool or a collection of kinds, got {checks!r}")
     kinds = frozenset([checks] if isinstance(checks, str) else checks)
     if unknown := kinds.difference(KINDS):
-        raise ValueError(f"checks: {min(map(repr, unknown))} is none of {', '.join(KINDS)}")
+        raise ValueError(f"{what}: {min(map(repr, unknown))} is none of {', '.join(KINDS)}")
     return kinds
 
 

@@ -122,6 +122,10 @@ class Observer:
         if self._history:
             self._history.close()
 
+    def insist(self) -> None:
+        self._schedule.insists = True
+        self._prepare()
+
     def explain(self) -> None:
         if self.outlet and not self.boundary.has_failed:
             with self.boundary.logging("all that was asked for"):

@@ -72,6 +72,12 @@ def gathered(group: Any, tensor: torch.Tensor) -> list[torch.Tensor]:
     return found
 
 
+def on_any(group: Any, flags: list[bool]) -> list[bool]:
+    """Whether each flag is set on any rank."""
+    mine = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+    return [bool(flag) for flag in torch.stack(gathered(group, mine)).any(0)]
+
+
 def gathered_objects(group: Any, mine: object) -> list[Any]:
     data = bytearray(pickle.dumps(mine))
     longest = max(gathered(group, torch.tensor([len(data)], device="cpu")))

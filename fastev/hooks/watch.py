@@ -231,6 +231,11 @@ class Watcher:
         return self._pid == os.getpid() and self._observer.shortfall.has_seen_training()
 
 
+def log_next_step(watcher: Watcher) -> None:
+    """Whatever its number, for a training that begins at another step than 0."""
+    watcher._observer.insist()
+
+
 @atexit.register
 def _close_all() -> None:
     """A step may still wait for an optimizer that sat it out."""

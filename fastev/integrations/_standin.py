@@ -10,7 +10,7 @@ from __future__ import annotations
 import importlib.util
 import multiprocessing.spawn
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -27,6 +27,7 @@ _WRITERS: dict[str, type[SummaryWriter]] = {
     _TENSORBOARDX: TensorboardXWriter,
     f"{_TENSORBOARDX}.writer": TensorboardXWriter,
 }
+_awaited: dict[str, Callable[[ModuleType], None]] = {}
 
 
 def install() -> None:
@@ -43,7 +44,16 @@ def install() -> None:
         if stock is not ours:
             trackers.replaced.append(stock)
             _rebind(stock, ours)
-    _pass_to_children()
+    in_children(install)
+
+
+def after_import(name: str, change: Callable[[ModuleType], None]) -> None:
+    """Change a module now if it is loaded, or else as soon as it is. This installs, too."""
+    install()
+    if name in sys.modules:
+        change(sys.modules[name])
+    else:
+        _awaited[name] = change
 
 
 def _rebind(stock: Any, ours: type) -> None:
@@ -57,26 +67,25 @@ def _rebind(stock: Any, ours: type) -> None:
                 names["SummaryWriter"] = ours
 
 
-def _pass_to_children() -> None:
+def in_children(function: Callable[..., None], *args: object) -> None:
     """A spawned child unpickles its parent's settings before it imports the main script."""
     settings = multiprocessing.spawn.get_preparation_data
 
-    def with_install(name: str) -> dict[str, Any]:
-        return {**settings(name), "fastev": _InstallWhenUnpickled()}
+    class CallWhenUnpickled:
+        def __reduce__(self) -> tuple[Any, ...]:
+            return function, args
 
-    multiprocessing.spawn.get_preparation_data = with_install
+    def with_call(name: str) -> dict[str, Any]:
+        return {**settings(name), f"fastev {function.__name__}": CallWhenUnpickled()}
 
-
-class _InstallWhenUnpickled:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return install, ()
+    multiprocessing.spawn.get_preparation_data = with_call
 
 
 class _Finder(MetaPathFinder):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname not in _WRITERS:
+        if fullname not in _WRITERS and fullname not in _awaited:
             return None
         later = (
             f for f in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(f, "find_spec")
@@ -97,4 +106,7 @@ class _Loader(Loader):
             assert module.__spec__ is not None
             module.__loader__ = module.__spec__.loader = self._stock
             self._stock.exec_module(module)
-        vars(module)["SummaryWriter"] = _WRITERS[module.__name__]
+        if module.__name__ in _WRITERS:
+            vars(module)["SummaryWriter"] = _WRITERS[module.__name__]
+        else:
+            _awaited[module.__name__](module)

@@ -8,17 +8,12 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
-from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from fastev.arguments import positive_int
 from fastev.diagnostics import warn
-from fastev.health.findings import Finding
-from fastev.hooks.optimizers import tensors_of
-from fastev.hooks.selection import Selection
-from fastev.hooks.watch import Watcher, watch
+from fastev.integrations._callback import Watching
 from fastev.integrations._lightning_internals import (
     flat_hyperparameters,
     initialize,
@@ -29,7 +24,6 @@ from fastev.integrations._lightning_internals import (
 from fastev.writer import SummaryWriter
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
     from torch.optim import Optimizer
 
 __all__ = ["TensorBoardLogger", "Watch"]
@@ -111,44 +105,14 @@ class TensorBoardLogger(pl.loggers.TensorBoardLogger):
             self._experiment.close()
 
 
-class Watch(pl.Callback):
+class Watch(Watching, pl.Callback):
     """Applies `fastev.watch`, with these arguments, to the module and its optimizers during `fit`.
 
-    It writes through the trainer's `TensorBoardLogger`, at the steps that `self.log` uses.
+    It writes through the trainer's `TensorBoardLogger`, at the steps that `self.log` uses. A
+    finding of a kind in `stop_on` ends training.
     """
 
-    def __init__(
-        self,
-        *,
-        every: int = 100,
-        weights: Selection = True,
-        grads: Selection = True,
-        activations: Selection | None = None,
-        updates: bool = False,
-        prefix: str = "",
-        distributed: bool | ProcessGroup | None = None,
-        checks: bool | Collection[str] = True,
-        on_finding: Callable[[Finding], object] | None = None,
-    ) -> None:
-        self._options: dict[str, Any] = {
-            "every": positive_int(every, "every"),
-            "weights": weights,
-            "grads": grads,
-            "activations": activations,
-            "updates": updates,
-            "prefix": prefix,
-            "distributed": distributed,
-            "checks": checks,
-            "on_finding": on_finding,
-        }
-        self._watcher: Watcher | None = None
-        self._findings: list[Finding] = []
-        self._by_hand = False
-
-    @property
-    def findings(self) -> list[Finding]:
-        """What the checks have found in the latest `fit`."""
-        return self._watcher.findings if self._watcher else self._findings
+    _by_hand = False
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._close()
@@ -156,17 +120,13 @@ class Watch(pl.Callback):
             return  # It switches the loggers off.
         optimizers = _optimizers(trainer)
         self._by_hand = not optimizers
-        self._watcher = watch(
-            pl_module,
-            _writer(trainer),
-            optimizer="auto" if _can_be_found(optimizers, pl_module) else optimizers,
-            step=logged_step(trainer),
-            **self._options,
-        )
+        self._watch(pl_module, _writer(trainer), optimizers, logged_step(trainer))
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
         if self._watcher is not None and self._by_hand:
             self._watcher.step()
+        if self._must_stop():
+            trainer.should_stop = True
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._close()
@@ -176,25 +136,10 @@ class Watch(pl.Callback):
     ) -> None:
         self._close()
 
-    def _close(self) -> None:
-        watcher, self._watcher = self._watcher, None
-        if watcher is not None:
-            try:
-                watcher.close()
-            finally:
-                self._findings = watcher.findings
-
 
 def _optimizers(trainer: pl.Trainer) -> list[Optimizer]:
     """Without the empty one that stands in when a module configures none."""
     return [optimizer for optimizer in trainer.optimizers if optimizer.param_groups]
-
-
-def _can_be_found(optimizers: list[Optimizer], module: pl.LightningModule) -> bool:
-    """Whether "auto" sees them, and so any that replace them. It misses those of master copies."""
-    own = set(map(id, module.parameters()))
-    held = (map(id, tensors_of(optimizer)) for optimizer in optimizers)
-    return bool(optimizers) and not any(map(own.isdisjoint, held))
 
 
 def _writer(trainer: pl.Trainer) -> SummaryWriter | None:

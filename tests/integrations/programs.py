@@ -40,3 +40,14 @@ def launch_without_tensorboard(*arguments, cwd, env=None):
 def written_by(run):
     """The libraries that the event files of a run name as their writers."""
     return {event.source_metadata.writer for event in events(run) if event.file_version}
+
+
+def torchrun(*arguments, cwd):
+    """Two ranks, which meet on the loopback interface."""
+    ranks = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return launch(*ranks, *loopback, *arguments, cwd=cwd)
+
+
+def runs_under(root):
+    return sorted({file.parent for file in Path(root).rglob("*tfevents*")})

@@ -189,6 +189,20 @@ def test_watch_follows_optimizers_that_are_set_up_again(tmp_path, every):
         assert steps(logger.log_dir, tag) == list(range(0, trainer.global_step, every))
 
 
+def test_stop_on_ends_training_at_the_finding(tmp_path):
+    class Breaking(Module):
+        def training_step(self, batch):
+            return super().training_step(batch * (torch.nan if self.global_step == 5 else 1))
+
+    watch, logger = Watch(stop_on="nonfinite"), TensorBoardLogger(tmp_path)
+    with pytest.warns(UserWarning, match="step 5: |stopping training, since stop_on has 'nonf"):
+        trainer = fit(Breaking(), logger, watch, max_epochs=3)
+    assert (trainer.global_step, trainer.state.finished) == (6, True)
+    assert [(one.kind, one.step) for one in watch.findings] == [("nonfinite", 5)]
+    assert steps(logger.log_dir, "health/findings") == [5]
+    assert fit(Module(), TensorBoardLogger(tmp_path), watch).global_step == 8
+
+
 def test_an_exception_removes_the_hooks(tmp_path):
     class Failing(Module):
         def training_step(self, batch):

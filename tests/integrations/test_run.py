@@ -6,7 +6,7 @@ import zipapp
 
 import pytest
 
-from tests.integrations.programs import launch, launch_without_tensorboard, written_by
+from tests.integrations.programs import launch, launch_without_tensorboard, torchrun, written_by
 from tests.readers import ROOT, scalars
 
 PROGRAM = """\
@@ -60,6 +60,9 @@ def test_a_failure_ends_it_as_under_python(tmp_path, ending):
     [
         ([], 2, "usage:"),
         (["-m"], 2, "usage:"),
+        (["--watch"], 2, "usage:"),
+        (["--watch", "--every=0", "a.py"], 2, "a positive whole number, not '0'"),
+        (["--every", "5", "a.py"], 2, "--every needs --watch"),
         (["absent.py"], 2, "no file 'absent.py'"),
         (["-m", "absent"], 1, "No module named absent"),
     ],
@@ -94,9 +97,7 @@ def test_spawned_children_get_fastev_too(tmp_path):
 
 def test_under_torchrun(tmp_path):
     script = ROOT / "tests/integrations/scripts/two_ranks.py"
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    launch(*torchrun, *loopback, "-m", "fastev", "run", script, "--out", "runs", cwd=tmp_path)
+    torchrun("-m", "fastev", "run", script, "--out", "runs", cwd=tmp_path)
     for rank in (0, 1):
         assert written_by(tmp_path / "runs" / str(rank)) == {"fastev"}
         assert scalars(tmp_path / "runs" / str(rank)) == {"sum": [(rank, 3.0)]}

@@ -1,0 +1,71 @@
+"""Setting `fastev run --watch` up, and saying at the end what it has done.
+
+Nothing here imports torch, since a program may first set variables such as `OMP_NUM_THREADS`.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from fastev import diagnostics
+from fastev.integrations._standin import after_import, in_children
+
+if TYPE_CHECKING:
+    from fastev.integrations._scout import Scout
+
+_NOTHING = (
+    "--watch has watched nothing, since no torch optimizer of this process held the parameters "
+    "of a module; for other kinds of training, call fastev.watch or the writer"
+)
+
+
+def watch_everything(every: int, is_child: bool = False) -> None:
+    diagnostics.print_warnings()  # Programs often switch Python's off.
+    session = _Session(every, is_child)
+    after_import("torch.optim.optimizer", session.patch)
+    in_children(watch_everything, every, True)
+    atexit.register(session.conclude)
+
+
+class _Session:
+    def __init__(self, every: int, is_child: bool) -> None:
+        self._every, self._is_child, self._pid = every, is_child, os.getpid()
+        self._scout: Scout | None = None
+
+    def patch(self, module: Any) -> None:
+        """A copied or loaded optimizer is not constructed."""
+        for name in ("__init__", "__setstate__"):
+            setattr(module.Optimizer, name, self._telling(getattr(module.Optimizer, name)))
+
+    def _telling(self, method: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(method)
+        def tell(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            method(optimizer, *args, **kwargs)
+            if not sys.modules["torch"].compiler.is_compiling():
+                self._made(optimizer)
+
+        return tell
+
+    def _made(self, optimizer: Any) -> None:
+        if self._scout is None:
+            from fastev.integrations._scout import Scout
+
+            self._scout = Scout(self._every)
+        self._scout.made(optimizer)
+
+    def conclude(self) -> None:
+        """It runs after the watchers have closed, which register later."""
+        if os.getpid() != self._pid:
+            return
+        if runs := [run for run in (self._scout.runs if self._scout else ()) if run]:
+            where = "the run is in" if len(runs) == 1 else "the runs are in"
+            commands = "; ".join(f"fastev report {shlex.quote(run)}" for run in runs)
+            diagnostics.warn(f"{where} {', '.join(runs)}. For the report, run: {commands}")
+        elif not (self._is_child or (self._scout and self._scout.has_found)):
+            diagnostics.warn(_NOTHING)

@@ -1,0 +1,112 @@
+"""What the `Watch` callbacks of Lightning and of Hugging Face's `Trainer` share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from fastev.arguments import positive_int
+from fastev.diagnostics import warn
+from fastev.health.findings import Finding
+from fastev.health.judge import chosen_kinds
+from fastev.hooks import ranks
+from fastev.hooks.optimizers import tensors_of
+from fastev.hooks.selection import Selection
+from fastev.hooks.watch import Watcher, watch
+from fastev.integrations._peft import default_weights, unwrapped
+from fastev.writer import SummaryWriter
+
+
+class Watching:
+    """Holds `watch`'s keywords, and a watcher while training lasts."""
+
+    def __init__(
+        self,
+        *,
+        every: int = 100,
+        weights: Selection | None = None,
+        grads: Selection = True,
+        activations: Selection | None = None,
+        updates: bool = False,
+        prefix: str = "",
+        distributed: bool | dist.ProcessGroup | None = None,
+        checks: bool | Collection[str] = True,
+        on_finding: Callable[[Finding], object] | None = None,
+        stop_on: str | Collection[str] | None = None,
+    ) -> None:
+        kinds = chosen_kinds(checks)
+        self._stop_on = chosen_kinds(() if stop_on is None else stop_on, "stop_on")
+        if unchecked := self._stop_on - kinds:
+            raise ValueError(f"stop_on has {min(unchecked)!r}, which checks= leaves out")
+        self._weights = weights
+        self._options: dict[str, Any] = {
+            "every": positive_int(every, "every"),
+            "grads": grads,
+            "activations": activations,
+            "updates": updates,
+            "prefix": prefix,
+            "distributed": distributed,
+            "checks": kinds,
+            "on_finding": on_finding,
+        }
+        self._watcher: Watcher | None = None
+        self._findings: list[Finding] = []
+        self._stopped_by: set[str] = set()
+        self._voters: Any = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What the checks have found in the latest training."""
+        return self._watcher.findings if self._watcher else self._findings
+
+    def _watch(
+        self,
+        model: nn.Module,
+        writer: SummaryWriter | None,
+        optimizers: list[Optimizer],
+        step: Callable[[], int],
+    ) -> Watcher:
+        self._stopped_by = set()
+        self._watcher = watch(
+            unwrapped(model),
+            writer,
+            optimizer="auto" if _can_be_found(optimizers, model) else optimizers,
+            step=step,
+            weights=default_weights(model) if self._weights is None else self._weights,
+            **self._options,
+        )
+        if self._stop_on and (everyone := ranks.chosen_group(model, True)):
+            self._voters = ranks.meet(model, everyone).host_group
+        return self._watcher
+
+    def _must_stop(self) -> bool:
+        """All ranks call this together, and agree: one that stopped alone would hang the others."""
+        if self._stop_on and self._watcher and not self._stopped_by:
+            kinds = sorted(self._stop_on)
+            found = {finding.kind for finding in self._watcher.findings}
+            votes = [kind in found for kind in kinds]
+            if self._voters:
+                votes = ranks.on_any(self._voters, votes)
+            self._stopped_by = {kind for kind, vote in zip(kinds, votes, strict=True) if vote}
+            if self._stopped_by and not (self._voters and self._voters.rank()):
+                warn(f"stopping training, since stop_on has {min(self._stopped_by)!r}")
+        return bool(self._stopped_by)
+
+    def _close(self) -> None:
+        watcher, self._watcher, self._voters = self._watcher, None, None
+        if watcher is not None:
+            try:
+                watcher.close()
+            finally:
+                self._findings = watcher.findings
+
+
+def _can_be_found(optimizers: list[Optimizer], model: nn.Module) -> bool:
+    """Whether "auto" sees them, and so any that replace them. It misses those of master copies."""
+    own = set(map(id, model.parameters()))
+    held = (map(id, tensors_of(optimizer)) for optimizer in optimizers)
+    return bool(optimizers) and not any(map(own.isdisjoint, held))

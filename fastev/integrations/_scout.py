@@ -1,0 +1,156 @@
+"""Watching the models of a program that has not asked for it.
+
+    an optimizer is made     its models are looked for, and their modules get a tripwire
+    one of those trains      it is watched from that pass on, with the writer that is open by then
+    an optimizer has stepped any of its models that slipped through, as compiled ones do, is watched
+
+Waiting for the pass lets the program wrap its model, start its ranks and open its writer first.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from fastev.directories import default_dir, unique_dir
+from fastev.hooks import ranks
+from fastev.hooks.attach import Hooks
+from fastev.hooks.error_boundary import ErrorBoundary
+from fastev.hooks.optimizers import tensors_of
+from fastev.hooks.watch import log_next_step, watch
+from fastev.integrations._models import name_of, unwatched_models
+from fastev.integrations._peft import default_weights, unwrapped
+from fastev.outlet import Outlet, open_writers
+from fastev.torch_internals import joining_call, untraced, why_no_module_hooks
+from fastev.writer import SummaryWriter
+
+MOST_SEARCHES = 64
+"""Each goes through all of the program's objects. A model takes two."""
+
+_NOT_TRAINING = ("val", "test")
+
+
+class Scout:
+    def __init__(self, every: int) -> None:
+        self.runs: dict[str, list[str]] = {}
+        """The directories that are written to, each with the prefixes that are in use there."""
+        self.has_found = False
+        self._every, self._boundary, self._lock = every, ErrorBoundary(), threading.RLock()
+        self._searches = 0
+        self._tripwires = Hooks()
+        self._own: SummaryWriter | None = None
+        # With how many groups each had at its last step.
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        # By id: the parameters that have been looked for, and those that need nothing more.
+        self._sought: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
+        self._done: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
+        register_optimizer_step_post_hook(functools.partial(_call, untraced(self._stepped)))
+
+    def made(self, optimizer: Optimizer) -> None:
+        with self._lock, self._boundary.logging(f"the model of {type(optimizer).__name__}"):
+            self._optimizers[optimizer] = 0
+            if any(key not in self._sought for key in self._held_by(optimizer)):
+                self._search(lambda model: False)
+
+    def _tripped(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
+        if torch.is_grad_enabled() and self._tripwires.places:
+            with self._lock, self._boundary.logging(type(module).__name__):
+                self._tripwires.remove()
+                is_due = lambda model: any(one is module for one in model.modules())  # noqa: E731
+                joining_call(module, args, kwargs or {}, lambda: self._search(is_due))
+
+    def _stepped(self, optimizer: Optimizer) -> None:
+        groups = len(getattr(optimizer, "param_groups", ()))
+        if self._optimizers.get(optimizer) != groups:
+            with self._lock, self._boundary.logging(f"the model of {type(optimizer).__name__}"):
+                self._optimizers[optimizer] = groups
+                if held := self._held_by(optimizer):
+                    self._search(lambda m: any(id(p) in held for p in m.parameters()), step=1)
+                    self._done.update(held)
+
+    def _held_by(self, *optimizers: Optimizer) -> dict[int, nn.Parameter]:
+        tensors = (tensor for optimizer in optimizers for tensor in tensors_of(optimizer))
+        return {
+            id(p): p for p in tensors if isinstance(p, nn.Parameter) and id(p) not in self._done
+        }
+
+    def _search(self, is_due: Callable[[nn.Module], bool], step: int = 0) -> None:
+        self._tripwires.remove()
+        self._searches += 1
+        if self._searches > MOST_SEARCHES:
+            self._boundary.warn_once(
+                f"--watch has looked for a new optimizer's model {MOST_SEARCHES} times, and looks "
+                "no more; call fastev.watch on any later model"
+            )
+            return
+        held = self._held_by(*self._optimizers)
+        self._sought.update(held)
+        models, watched = unwatched_models(held.keys())
+        self._done.update({id(p): p for p in watched})
+        self.has_found |= bool(models or watched)
+        for model in models:
+            self._sought.update(parameters := {id(p): p for p in model.parameters()})
+            if is_due(model):
+                self._done.update(parameters)
+                self._watch(model, step, alone=len(models) == 1)
+            elif not why_no_module_hooks():
+                for module in model.modules():
+                    if not isinstance(module, torch.jit.ScriptModule):
+                        self._tripwires.before(module, self._tripped, with_kwargs=True)
+        self._tripwires.evade_compiler()
+
+    def _watch(self, model: nn.Module, step: int, alone: bool) -> None:
+        rank = dist.get_rank() if ranks.is_running() else int(os.environ.get("RANK", 0))
+        if rank and not ranks.is_running():
+            return
+        writer = None if rank else self._writer()
+        directory = os.fspath(writer.log_dir) if writer else ""
+        taken = self.runs.get(directory, [])
+        prefix = "" if alone and not taken else _numbered(name_of(model), taken)
+        watcher = watch(
+            unwrapped(model),
+            writer,
+            optimizer="auto",
+            every=self._every,
+            step=step or None,
+            weights=default_weights(model),
+            prefix=prefix,
+        )
+        if step:
+            log_next_step(watcher)
+        self.runs[directory] = [*taken, prefix]
+
+    def _writer(self) -> SummaryWriter:
+        """The program's newest, unless that is named for evaluation and another is not."""
+        theirs = [one for one in reversed(open_writers()) if one is not self._own]
+        if theirs:
+            return min(theirs, key=_is_for_evaluation)
+        if self._own is None:
+            script = os.path.splitext(os.path.basename(sys.argv[0]))[0]
+            self._own = SummaryWriter(unique_dir(default_dir(f"_{script}")))
+        return self._own
+
+
+def _call(stepped: Callable[[Optimizer], None], optimizer: Optimizer, *_: Any) -> None:
+    stepped(optimizer)
+
+
+def _is_for_evaluation(writer: SummaryWriter) -> bool:
+    name = os.path.basename(Outlet(writer).root).lower()
+    return "train" not in name and any(word in name for word in _NOT_TRAINING)
+
+
+def _numbered(name: str, taken: list[str]) -> str:
+    names = [name, *(f"{name}_{number + 2}" for number in range(len(taken)))]
+    return next(one for one in names if one not in taken)
