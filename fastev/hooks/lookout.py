@@ -58,15 +58,13 @@ class Lookout:
             self.discovers, self._steps.consider = True, self._consider
         _lookouts.add(self)
         _discovering |= self.discovers
-        if not _handles:
-            hook = functools.partial(_hook, untraced(_tell))
-            _handles.append(register_optimizer_step_pre_hook(hook))
+        _register()
 
     def stop(self) -> None:
         global _discovering
         _lookouts.discard(self)
         _discovering = any(lookout.discovers for lookout in _lookouts)
-        while _handles and not _lookouts:
+        while _handles and not (_lookouts or _earlier):
             _handles.pop().remove()
 
     def optimizers(self) -> list[Optimizer]:
@@ -117,14 +115,29 @@ class Lookout:
 _lookouts: weakref.WeakSet[Lookout] = weakref.WeakSet()
 _handles: list[RemovableHandle] = []
 _discovering = False
+_earlier: list[Callable[..., None]] = []
 
 
-def _hook(tell: Callable[[Optimizer], None], optimizer: Optimizer, *_: Any) -> None:
+def precede(hook: Callable[..., None]) -> None:
+    """Add a global pre-hook for good. Unlike one of torch's, it may start a watcher."""
+    _earlier.append(hook)
+    _register()
+
+
+def _register() -> None:
+    if not _handles:
+        hook = functools.partial(_hook, untraced(_tell))
+        _handles.append(register_optimizer_step_pre_hook(hook))
+
+
+def _hook(tell: Callable[..., None], optimizer: Optimizer, *arguments: Any) -> None:
     """Telling breaks the graph of a compiled step, which only discovery is worth."""
-    if _discovering or not torch.compiler.is_dynamo_compiling():
-        tell(optimizer)
+    if _discovering or _earlier or not torch.compiler.is_dynamo_compiling():
+        tell(optimizer, *arguments)
 
 
-def _tell(optimizer: Optimizer) -> None:
+def _tell(optimizer: Optimizer, *arguments: Any) -> None:
+    for hook in _earlier:
+        hook(optimizer, *arguments)
     for lookout in list(_lookouts):
         lookout.hear(optimizer)

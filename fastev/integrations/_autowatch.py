@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fastev.integrations._scout import Scout
 
 _NOTHING = (
-    "--watch has watched nothing, since no torch optimizer of this process held the parameters "
+    "--watch has watched nothing in this process, since no torch optimizer held the parameters "
     "of a module; for other kinds of training, call fastev.watch or the writer"
 )
 
@@ -37,6 +37,7 @@ class _Session:
     def __init__(self, every: int, is_child: bool) -> None:
         self._every, self._is_child, self._pid = every, is_child, os.getpid()
         self._scout: Scout | None = None
+        self._here = os.path.join(os.getcwd(), "")
 
     def patch(self, module: Any) -> None:
         """A copied or loaded optimizer is not constructed."""
@@ -63,9 +64,10 @@ class _Session:
         """It runs after the watchers have closed, which register later."""
         if os.getpid() != self._pid:
             return
-        if runs := [run for run in (self._scout.runs if self._scout else ()) if run]:
+        found = self._scout.runs if self._scout else ()
+        if runs := [run.removeprefix(self._here) for run in found if run]:
             where = "the run is in" if len(runs) == 1 else "the runs are in"
-            commands = "; ".join(f"fastev report {shlex.quote(run)}" for run in runs)
-            diagnostics.warn(f"{where} {', '.join(runs)}. For the report, run: {commands}")
+            command = f"fastev report {shlex.quote(runs[-1])}"
+            diagnostics.warn(f"{where} {', '.join(runs)}. To see the report: {command}")
         elif not (self._is_child or (self._scout and self._scout.has_found)):
             diagnostics.warn(_NOTHING)

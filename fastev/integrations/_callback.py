@@ -96,11 +96,11 @@ class Watching:
                 warn(f"stopping training, since stop_on has {min(self._stopped_by)!r}")
         return bool(self._stopped_by)
 
-    def _close(self) -> None:
+    def _close(self, failed: bool = False) -> None:
         watcher, self._watcher, self._voters = self._watcher, None, None
         if watcher is not None:
             try:
-                watcher.close()
+                watcher.__exit__(Exception if failed else None, None, None)
             finally:
                 self._findings = watcher.findings
 

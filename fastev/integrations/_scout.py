@@ -1,8 +1,9 @@
 """Watching the models of a program that has not asked for it.
 
-    an optimizer is made     its models are looked for, and their modules get a tripwire
-    one of those trains      it is watched from that pass on, with the writer that is open by then
-    an optimizer has stepped any of its models that slipped through, as compiled ones do, is watched
+    an optimizer is made       its models are looked for, and their modules get a tripwire
+    one of those is called     with gradients on, the model is watched from that pass on
+    a step is given a closure  the optimizer's models are watched, as the pass is inside the step
+    a step is over             so are any that have slipped through, as compiled ones do
 
 Waiting for the pass lets the program wrap its model, start its ranks and open its writer first.
 """
@@ -23,8 +24,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from fastev.diagnostics import warn
 from fastev.directories import default_dir, unique_dir
-from fastev.hooks import ranks
+from fastev.hooks import lookout, ranks
 from fastev.hooks.attach import Hooks
 from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.optimizers import tensors_of
@@ -56,6 +58,7 @@ class Scout:
         self._sought: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
         self._done: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
         register_optimizer_step_post_hook(functools.partial(_call, untraced(self._stepped)))
+        lookout.precede(self._stepping)
 
     def made(self, optimizer: Optimizer) -> None:
         with self._lock, self._boundary.logging(f"the model of {type(optimizer).__name__}"):
@@ -67,16 +70,23 @@ class Scout:
         if torch.is_grad_enabled() and self._tripwires.places:
             with self._lock, self._boundary.logging(type(module).__name__):
                 self._tripwires.remove()
-                is_due = lambda model: any(one is module for one in model.modules())  # noqa: E731
-                joining_call(module, args, kwargs or {}, lambda: self._search(is_due))
+                search = functools.partial(self._search, lambda model: module in model.modules())
+                joining_call(module, args, kwargs or {}, search)
+
+    def _stepping(self, optimizer: Optimizer, args: Any = (), kwargs: Any = None) -> None:
+        if any(map(callable, [*args[1:2], kwargs and kwargs.get("closure")])):
+            self._catch(optimizer, late=False)
 
     def _stepped(self, optimizer: Optimizer) -> None:
+        self._catch(optimizer, late=True)
+
+    def _catch(self, optimizer: Optimizer, late: bool) -> None:
         groups = len(getattr(optimizer, "param_groups", ()))
         if self._optimizers.get(optimizer) != groups:
             with self._lock, self._boundary.logging(f"the model of {type(optimizer).__name__}"):
                 self._optimizers[optimizer] = groups
                 if held := self._held_by(optimizer):
-                    self._search(lambda m: any(id(p) in held for p in m.parameters()), step=1)
+                    self._search(lambda m: any(id(p) in held for p in m.parameters()), late)
                     self._done.update(held)
 
     def _held_by(self, *optimizers: Optimizer) -> dict[int, nn.Parameter]:
@@ -85,7 +95,7 @@ class Scout:
             id(p): p for p in tensors if isinstance(p, nn.Parameter) and id(p) not in self._done
         }
 
-    def _search(self, is_due: Callable[[nn.Module], bool], step: int = 0) -> None:
+    def _search(self, is_due: Callable[[nn.Module], bool], late: bool = False) -> None:
         self._tripwires.remove()
         self._searches += 1
         if self._searches > MOST_SEARCHES:
@@ -103,19 +113,19 @@ class Scout:
             self._sought.update(parameters := {id(p): p for p in model.parameters()})
             if is_due(model):
                 self._done.update(parameters)
-                self._watch(model, step, alone=len(models) == 1)
+                self._watch(model, late, alone=len(models) == 1)
             elif not why_no_module_hooks():
                 for module in model.modules():
                     if not isinstance(module, torch.jit.ScriptModule):
                         self._tripwires.before(module, self._tripped, with_kwargs=True)
         self._tripwires.evade_compiler()
 
-    def _watch(self, model: nn.Module, step: int, alone: bool) -> None:
+    def _watch(self, model: nn.Module, late: bool, alone: bool) -> None:
         rank = dist.get_rank() if ranks.is_running() else int(os.environ.get("RANK", 0))
         if rank and not ranks.is_running():
             return
         writer = None if rank else self._writer()
-        directory = os.fspath(writer.log_dir) if writer else ""
+        directory = Outlet(writer).root if writer else ""
         taken = self.runs.get(directory, [])
         prefix = "" if alone and not taken else _numbered(name_of(model), taken)
         watcher = watch(
@@ -123,11 +133,17 @@ class Scout:
             writer,
             optimizer="auto",
             every=self._every,
-            step=step or None,
+            step=1 if late else None,
+            activations=False if late else None,
             weights=default_weights(model),
             prefix=prefix,
         )
-        if step:
+        if late and writer:
+            warn(
+                f"--watch saw no forward pass of {prefix or 'the model'}, as happens under "
+                "torch.compile, so it logs only weights and gradients, from step 1 on"
+            )
+        if late:
             log_next_step(watcher)
         self.runs[directory] = [*taken, prefix]
 

@@ -134,7 +134,7 @@ class Watch(Watching, pl.Callback):
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
     ) -> None:
-        self._close()
+        self._close(failed=True)
 
 
 def _optimizers(trainer: pl.Trainer) -> list[Optimizer]:

@@ -31,7 +31,7 @@ class Watch(Watching, TrainerCallback):  # type: ignore[misc]
     _writer: SummaryWriter | None = None
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._finish()  # The trainer tells no callback of an exception.
+        self._finish(failed=True)  # The trainer tells no callback of an exception.
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -67,10 +67,10 @@ class Watch(Watching, TrainerCallback):  # type: ignore[misc]
         if "nonfinite" in self._stopped_by:
             control.should_save = control.should_evaluate = False
 
-    def _finish(self) -> None:
+    def _finish(self, failed: bool = False) -> None:
         writer, self._writer = self._writer, None
         try:
-            self._close()
+            self._close(failed)
         finally:
             if writer:
                 writer.close()

@@ -199,7 +199,7 @@ def test_stop_on_ends_training_at_the_finding(tmp_path):
         trainer = fit(Breaking(), logger, watch, max_epochs=3)
     assert (trainer.global_step, trainer.state.finished) == (6, True)
     assert [(one.kind, one.step) for one in watch.findings] == [("nonfinite", 5)]
-    assert steps(logger.log_dir, "health/findings") == [5]
+    assert steps(logger.log_dir, "health/findings/text_summary") == [5]
     assert fit(Module(), TensorBoardLogger(tmp_path), watch).global_step == 8
 
 

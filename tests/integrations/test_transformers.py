@@ -102,7 +102,7 @@ def test_stop_on_ends_training_and_keeps_the_sound_checkpoint(tmp_path, saving):
     [finding] = watch.findings
     assert (finding.kind, finding.step, finding.where[0]) == ("nonfinite", 12, "transformer.h.1")
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-8"]
-    assert steps(*runs_under(tmp_path), "health/findings") == [12]
+    assert steps(*runs_under(tmp_path), "health/findings/text_summary") == [12]
 
 
 def test_training_again_after_an_exception(tmp_path):
@@ -129,5 +129,5 @@ def test_all_ranks_stop_for_what_one_finds(tmp_path):
     sizes = {step: one.num for step, one in histograms(run)["activations/transformer.h.0"]}
     assert sizes == dict.fromkeys((1, 2), 2 * 4 * 8 * 8)
     assert steps(run, "train/loss") == [1, 2, 3]
-    [(_, text)] = values(run)["health/findings"]
+    [(_, text)] = values(run)["health/findings/text_summary"]
     assert b"rank 1" in text.tensor.string_val[0]

@@ -34,7 +34,9 @@ def _largest(pulse: Pulse, end: list[str], names: list[str]) -> float:
     """A block counts whole, since some of its parts, such as the queries, have tiny gradients."""
     parts = pulse.parts
     layers, modules = {parts[name].layer for name in end}, {parts[name].module for name in end}
-    beside = [one for one in names if parts[one].layer in layers and parts[one].module not in modules]
+    beside = [
+        one for one in names if parts[one].layer in layers and parts[one].module not in modules
+    ]
     return max(pulse.grads[name] for name in end + beside)
 
 
