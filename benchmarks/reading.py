@@ -80,8 +80,8 @@ def with_accumulator(run):
     import pandas
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    # Without `compression_bps` it does not also compute the Distributions dashboard.
-    found = EventAccumulator(run, {"scalars": 0, "histograms": 0}, compression_bps=()).Reload()
+    # It also computes quantiles for the Distributions dashboard. This asks for the fewest.
+    found = EventAccumulator(run, {"scalars": 0, "histograms": 0}, compression_bps=[10000]).Reload()
     tags = found.Tags()
     rows = [
         (".", tag, e.step, e.wall_time, e.value)
@@ -163,7 +163,9 @@ def main():
     for part, title, write, size, readers in [
         ("scalars", "Scalars", write_scalars, 10**6, everyone),
         ("watch", "A run of watch", write_watched, 300, everyone),
+        ("growth", "Scalars", write_scalars, 10**6, ["fastev"]),
         ("growth", "Ten times the scalars", write_scalars, 10**7, ["fastev"]),
+        ("growth", "A run of watch", write_watched, 300, ["fastev"]),
         ("growth", "Ten times the run of watch", write_watched, 3000, ["fastev"]),
     ]:
         if part in options.only:
