@@ -289,7 +289,8 @@ class HiddenHooks:
     """A patch of modules' tables of hooks, so that copies, pickles and traces leave these out.
 
     Both `pickle` and `copy` look for `__reduce_ex__` on the instance. So while one of these hooks
-    is in a table, which is an `OrderedDict`, the table describes itself without it.
+    is in a table, which is an `OrderedDict`, the table describes itself without it. Its `values` does
+    the same for `torch.jit.script`, which would compile them. A call goes by `items`.
 
     The compiler guards on the hooks that it traces, so that like blocks could no longer share their
     code, and never looks for hooks that come later. So these can be taken out while it traces.
@@ -306,6 +307,7 @@ class HiddenHooks:
             self.places.append((table, key))
             reducer = functools.partial(_without, table, set())
             vars(table).setdefault("__reduce_ex__", reducer).args[1].add(key)
+            vars(table)["values"] = functools.partial(_others, *vars(table)["__reduce_ex__"].args)
             table[key] = hook if name is where else True
 
     def remove(self) -> None:
@@ -315,6 +317,7 @@ class HiddenHooks:
             if reducer := vars(table).get("__reduce_ex__"):
                 reducer.args[1].discard(key)
                 if not reducer.args[1]:
+                    vars(table).pop("values", None)
                     del vars(table)["__reduce_ex__"]
             self.places.pop()
 
@@ -344,6 +347,10 @@ _taken_out: list[tuple[dict[int, Any], int, Any]] = []
 def _without(table: dict[int, Any], hidden: set[int], protocol: int) -> tuple[Any, ...]:
     others = [item for item in table.items() if item[0] not in hidden]
     return collections.OrderedDict, (), None, None, iter(others)
+
+
+def _others(table: dict[int, Any], hidden: set[int]) -> list[Any]:
+    return [hook for key, hook in table.items() if key not in hidden]
 
 
 def _take_out(*_: object) -> None:

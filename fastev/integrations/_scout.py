@@ -27,9 +27,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from fastev.diagnostics import warn
 from fastev.directories import default_dir, unique_dir
 from fastev.hooks import lookout, ranks
-from fastev.hooks.attach import Hooks
+from fastev.hooks.attach import ShyHooks
 from fastev.hooks.error_boundary import ErrorBoundary
 from fastev.hooks.optimizers import tensors_of
+from fastev.hooks.selection import places
 from fastev.hooks.watch import log_next_step, watch
 from fastev.integrations._models import name_of, unwatched_models
 from fastev.integrations._peft import default_weights, unwrapped
@@ -50,7 +51,7 @@ class Scout:
         self.has_found = False
         self._every, self._boundary, self._lock = every, ErrorBoundary(), threading.RLock()
         self._searches = 0
-        self._tripwires = Hooks()
+        self._tripwires = ShyHooks()
         self._own: SummaryWriter | None = None
         # With how many groups each had at its last step.
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -67,7 +68,7 @@ class Scout:
                 self._search(lambda model: False)
 
     def _tripped(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
-        if torch.is_grad_enabled() and self._tripwires.places:
+        if torch.is_grad_enabled() and self._tripwires.attached:
             with self._lock, self._boundary.logging(type(module).__name__):
                 self._tripwires.remove()
                 search = functools.partial(self._search, lambda model: module in model.modules())
@@ -115,10 +116,9 @@ class Scout:
                 self._done.update(parameters)
                 self._watch(model, late, alone=len(models) == 1)
             elif not why_no_module_hooks():
-                for module in model.modules():
-                    if not isinstance(module, torch.jit.ScriptModule):
-                        self._tripwires.before(module, self._tripped, with_kwargs=True)
-        self._tripwires.evade_compiler()
+                for place in places(model):
+                    self._tripwires.before(place, self._tripped, with_kwargs=True)
+        self._tripwires.settle()
 
     def _watch(self, model: nn.Module, late: bool, alone: bool) -> None:
         rank = dist.get_rank() if ranks.is_running() else int(os.environ.get("RANK", 0))

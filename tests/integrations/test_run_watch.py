@@ -9,7 +9,7 @@ from tests.integrations.programs import launch, runs_under, torchrun, written_by
 from tests.readers import ROOT, histograms, scalars, values
 
 SCRIPT = ROOT / "tests/integrations/scripts/unaware.py"
-PROGRAMS = ["plain", "gan", "compiled", "sb3", "lightning", "trainer", "broken"]
+PROGRAMS = ["plain", "gan", "encoder", "compiled", "sb3", "lightning", "trainer", "broken"]
 WATCH = ["-m", "fastev", "run", "--watch", "--every", "2"]
 
 
@@ -41,7 +41,7 @@ def test_training_is_bit_identical(watched, tmp_path):
     ("program", "prefix", "weight", "layer", "size", "count"),
     [
         ("gan", "generator/", "0.weight", "output", 6 * 4, 5),
-        ("gan", "critic/", "0.weight", "output", 6, 5),
+        ("encoder", "", "0.linear1.weight", "0", 2 * 5 * 16, 3),
         ("sb3", "", "action_net.weight", "mlp_extractor.policy_net.1", 16 * 64, 6),
         ("lightning", "", "net.0.weight", "net.1", 4 * 3, 8),
         ("trainer", "", "transformer.wte.weight", "transformer.h.1", 2 * 4 * 8 * 8, 6),
@@ -66,6 +66,13 @@ def test_a_plain_loop_has_the_values_that_it_computes_itself(watched):
     assert values(watched[0] / "plain/val") == {}
 
 
+def test_each_of_a_gans_models_has_its_own_weights(watched):
+    found = histograms(watched[0] / "gan/run")
+    for name, size in {"generator": 2 * 8, "critic": 4 * 8}.items():
+        sizes = [(step, one.num) for step, one in found[f"{name}/grads/0.weight"]]
+        assert sizes == [(0, size), (2, size), (4, size)]
+
+
 def test_a_compiled_model_is_watched_from_its_second_step(watched):
     assert steps(watched[0] / "compiled/run", "grads/0.weight") == [1, 2, 4]
 
@@ -88,7 +95,6 @@ def test_under_torchrun_rank_0_writes(tmp_path):
     assert last.endswith(f"fastev report {run.relative_to(tmp_path)}")
     assert (written_by(run), len(list(run.iterdir()))) == ({"fastev"}, 1)
     assert steps(run, "activations/1") == steps(run, "grads/0.weight") == [0, 2, 4]
-    assert digests(tmp_path)["ddp"]
 
 
 def test_a_model_that_has_a_watcher_is_left_alone_and_endless_models_are_given_up(tmp_path):

@@ -34,14 +34,16 @@ def descend(optimizer, loss):
 
 
 def plain():
-    """Its writers come after its optimizer, and its model is a copy."""
+    """Its writers come after its optimizer, and its model is a copy that it exports."""
     model = copy.deepcopy(mlp())
     optimizer = torch.optim.Adam(model.parameters())
+    torch.jit.script(model).save("first.pt")
     with SummaryWriter("train") as writer, SummaryWriter("val"):
         for step in range(5):
             norm = descend(optimizer, model(torch.randn(6, 4)).square().mean())
             writer.add_scalar("norm", norm, step)
             writer.add_scalar("sum", model[0].weight.sum(), step + 1)
+    torch.jit.script(model).save("last.pt")
     return [model]
 
 
@@ -54,6 +56,20 @@ def gan():
             descend(first, critic(fake.detach()).mean() - critic(torch.randn(6, 4)).mean())
             descend(second, -critic(fake).mean())
     return [generator, critic]
+
+
+def encoder():
+    """It evaluates first, by a fused kernel that a hook would switch off."""
+    model = nn.Sequential(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True))
+    optimizer = torch.optim.Adam(model.parameters())
+    with torch.no_grad(), torch.profiler.profile() as profiler:
+        model.eval()(torch.randn(2, 5, 16))
+    assert any("transformer_encoder_layer_fwd" in event.name for event in profiler.events())
+    model.train()
+    with SummaryWriter("run"):
+        for _ in range(3):
+            descend(optimizer, model(torch.randn(2, 5, 16))[..., 0].mean())
+    return [model]
 
 
 def compiled():
