@@ -4,7 +4,7 @@ OLDEST_PYTHON ?= 3.10
 NEWEST_PYTHON ?= 3.14
 FREE_THREADED_PYTHON ?= 3.14t
 
-.PHONY: demo test lint test-matrix test-torch test-tensorflow bench bench-peers screenshots proto
+.PHONY: demo test lint test-matrix test-torch test-tensorflow test-trackers bench bench-peers screenshots proto
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/digits.py
@@ -35,6 +35,7 @@ matrix-%: .venv/installed
 		-k 'not (torch or triton or numba)' \
 		tests/test_writer.py tests/test_golden.py tests/test_directories.py \
 		tests/kernels/test_exactness.py tests/format tests/pipeline \
+		tests/test_histogram_statistics.py tests/reading/test_damage.py \
 		--ignore tests/pipeline/test_remote.py
 
 # conda-forge has CPU builds of every torch, a tenth of the size of PyPI's.
@@ -53,12 +54,15 @@ test-tensorflow: .venv-tensorflow/installed
 	KERAS_BACKEND=tensorflow .venv-tensorflow/bin/pytest -q \
 		tests/integrations/test_keras.py tests/integrations/tensorflow_checks.py
 
+test-trackers: .venv/installed .venv-trackers/installed
+	PYTHONPATH=$(abspath .venv-trackers) $(BIN)/pytest -q tests/integrations/tracker_checks.py
+
 bench: .venv/installed
 	$(BIN)/python -m fastev bench
 
 bench-peers: .venv/installed
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
-	for name in real_weights bare_kernels watchers gil keras_weights; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in real_weights bare_kernels watchers gil keras_weights reading; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 screenshots: .venv/installed
 	$(BIN)/python docs/screenshots.py
@@ -84,6 +88,11 @@ proto: .venv/installed
 .venv-tensorflow/installed: requirements-tensorflow.txt pyproject.toml
 	$(PYTHON) -m venv .venv-tensorflow
 	.venv-tensorflow/bin/pip install -q -r requirements-tensorflow.txt -e .
+	touch $@
+
+.venv-trackers/installed: requirements-trackers.txt .venv/installed
+	rm -rf $(@D)
+	$(BIN)/pip install -q --target $(@D) -r requirements-trackers.txt
 	touch $@
 
 # pip is told which torch is there, so that it picks the other packages to suit. transformers 5

@@ -20,8 +20,12 @@ Message: TypeAlias = Summary | bytes | Event
 MAX_EVENT_BYTES = 2**31 - 1024
 """Protobuf parses no message of 2 GiB or more."""
 
-TIME_KEY, STEP_KEY, _SUMMARY_KEY = 0x09, 0x10, 0x2A
+TIME_KEY, STEP_KEY, SUMMARY_KEY = 0x09, 0x10, 0x2A
 """The bytes that open those fields of an `Event`."""
+
+VALUE_KEY, TAG_KEY, HISTO_KEY, LIMITS_KEY, COUNTS_KEY = 0x0A, 0x0A, 0x2A, 0x32, 0x3A
+STATISTICS_KEYS = (0x09, 0x11, 0x19, 0x21, 0x29)
+"""The same for `Summary.value`, its `tag` and `histo`, and the fields of a `HistogramProto`."""
 
 _BEFORE_PAYLOAD, _AFTER_PAYLOAD = 12, 4
 _LENGTHS_KEPT = 1024
@@ -30,7 +34,7 @@ _time_field = struct.Struct("<Bd").pack
 
 
 @functools.cache
-def crc32c() -> Callable[[bytes], int]:
+def crc32c() -> Callable[..., int]:
     """Imported with the first writer: it loads `importlib.metadata`, a third of numpy's cost."""
     from crc32c import crc32c
 
@@ -64,7 +68,7 @@ def varint_field(key: int, number: int) -> bytes:
 
 @functools.lru_cache(maxsize=_LENGTHS_KEPT)
 def _summary_opening(length: int) -> bytes:
-    return varint_field(_SUMMARY_KEY, length)
+    return varint_field(SUMMARY_KEY, length)
 
 
 def stamp_fields(step: int, wall_time: float) -> bytes:
@@ -99,8 +103,13 @@ def record_ends(records: bytes) -> Iterator[int]:
         yield end
 
 
+def payloads(records: bytes) -> Iterator[bytes]:
+    """The serialised event in each of these whole records."""
+    spans = itertools.pairwise(itertools.chain([0], record_ends(records)))
+    return (records[start + _BEFORE_PAYLOAD : end - _AFTER_PAYLOAD] for start, end in spans)
+
+
 def tags_in(records: bytes) -> set[str]:
     """The tags that these records have values for."""
-    spans = itertools.pairwise(itertools.chain([0], record_ends(records)))
-    payloads = (records[start + _BEFORE_PAYLOAD : end - _AFTER_PAYLOAD] for start, end in spans)
-    return {value.tag for event in map(Event.FromString, payloads) for value in event.summary.value}
+    events = map(Event.FromString, payloads(records))
+    return {value.tag for event in events for value in event.summary.value}

@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from fastev.format.reading import events_in
+from fastev.format.framing import events_in
 from fastev.pipeline.destination import Destination
 
 _MOST_FILES, _MOST_BYTES = 16, 1 << 23
