@@ -267,6 +267,16 @@ def eager_only(hook: Callable[..., None], traced: Callable[[], None]) -> Callabl
     return run
 
 
+def joining_call(module: nn.Module, args: Any, kwargs: Any, attach: Callable[[], None]) -> None:
+    """From a hook before a module's call, `attach` more, and call them: torch has made its list."""
+    hooks = getattr(module, BEFORE)
+    earlier = set(hooks)
+    attach()
+    for key in [key for key in hooks if key not in earlier]:
+        if hook := hooks.get(key):
+            hook(module, args, *[kwargs] * (key in getattr(module, WITH_KWARGS)))
+
+
 def _called_by_export() -> bool:
     return any(frame.f_globals.get("__name__") == "torch.export" for frame in callers())
 
@@ -279,7 +289,8 @@ class HiddenHooks:
     """A patch of modules' tables of hooks, so that copies, pickles and traces leave these out.
 
     Both `pickle` and `copy` look for `__reduce_ex__` on the instance. So while one of these hooks
-    is in a table, which is an `OrderedDict`, the table describes itself without it.
+    is in a table, which is an `OrderedDict`, the table describes itself without it. Its `values` does
+    the same for `torch.jit.script`, which would compile them. A call goes by `items`.
 
     The compiler guards on the hooks that it traces, so that like blocks could no longer share their
     code, and never looks for hooks that come later. So these can be taken out while it traces.
@@ -296,6 +307,7 @@ class HiddenHooks:
             self.places.append((table, key))
             reducer = functools.partial(_without, table, set())
             vars(table).setdefault("__reduce_ex__", reducer).args[1].add(key)
+            vars(table)["values"] = functools.partial(_others, *vars(table)["__reduce_ex__"].args)
             table[key] = hook if name is where else True
 
     def remove(self) -> None:
@@ -305,6 +317,7 @@ class HiddenHooks:
             if reducer := vars(table).get("__reduce_ex__"):
                 reducer.args[1].discard(key)
                 if not reducer.args[1]:
+                    vars(table).pop("values", None)
                     del vars(table)["__reduce_ex__"]
             self.places.pop()
 
@@ -334,6 +347,10 @@ _taken_out: list[tuple[dict[int, Any], int, Any]] = []
 def _without(table: dict[int, Any], hidden: set[int], protocol: int) -> tuple[Any, ...]:
     others = [item for item in table.items() if item[0] not in hidden]
     return collections.OrderedDict, (), None, None, iter(others)
+
+
+def _others(table: dict[int, Any], hidden: set[int]) -> list[Any]:
+    return [hook for key, hook in table.items() if key not in hidden]
 
 
 def _take_out(*_: object) -> None:
@@ -459,7 +476,8 @@ class Patch:
     def listen(self, listener: object) -> None:
         self.listeners.add(listener)
         for name, wrap in self._wraps.items():
-            if name not in self._wrappers and (function := getattr(self._owner, name, None)):
+            function, ours = getattr(self._owner, name, None), self._wrappers.get(name)
+            if function and (not ours or ours.__wrapped__ is function):  # The latter after Ctrl-C.
                 self._wrappers[name] = functools.wraps(function)(wrap(function))
                 setattr(self._owner, name, self._wrappers[name])
 
