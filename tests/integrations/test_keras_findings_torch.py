@@ -177,7 +177,7 @@ def test_a_gan_with_an_optimizer_for_each_half(callback):
 def test_training_is_the_same_to_the_bit_and_no_patch_stays(callback):
     trained = []
     for callbacks in ([], [callback]):
-        model = stack(dense("a"), layers.Dropout(0.5), optimizer=Adam(clipnorm=0.1))
+        model = stack(dense("a"), layers.Dropout(0.5, seed=0), optimizer=Adam(clipnorm=0.1))
         model.fit(X, Y, 8, 2, 0, callbacks, shuffle=False)
         trained.append(model.get_weights())
     assert all(np.array_equal(a, b) for a, b in zip(*trained, strict=True))
