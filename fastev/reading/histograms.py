@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias, overload
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from fastev._proto.wire_pb2 import HistogramProto
 from fastev.arrays import Array
+from fastev.format.records import STATISTICS_KEYS
 from fastev.histogram import Histogram
 from fastev.histogram.edges import DEFAULT
 
@@ -17,6 +19,7 @@ Stored: TypeAlias = "bytes | Array"
 """A `HistogramProto` from `packed`, or TensorFlow 2's rows of left edge, right edge and count."""
 
 _AT_ONCE = 64
+_KEYS, _STATISTICS = bytes(STATISTICS_KEYS), struct.Struct("<" + "xd" * 5)
 _LIMITS = DEFAULT.values[1:]
 # A default limit is as many places from the one at zero as its logarithm says, rounded down.
 _AT_ZERO = int(_LIMITS.searchsorted(0.0))
@@ -67,15 +70,23 @@ def _unpacked(stored: list[Stored]) -> list[Histogram]:
 def _from_protos(serialised: list[bytes]) -> list[Histogram]:
     statistics, all_limits, all_counts = [], [], []
     for data in serialised:
-        proto = HistogramProto.FromString(data)
-        statistics.append((proto.num, proto.min, proto.max, proto.sum, proto.sum_squares))
-        size = 8 * len(proto.bucket)
-        middle = len(data) - size - 1 + (-size.bit_length() // 7)  # Before the key and the length.
-        all_limits.append(data[middle - size : middle])
+        start = _STATISTICS.size
+        if data[:start:9] == _KEYS:
+            statistics.append(_STATISTICS.unpack_from(data))
+        else:  # One that is zero is left out.
+            start = 0
+            numbers = [0.0] * len(_KEYS)
+            while start < len(data) and data[start] in _KEYS:
+                [numbers[_KEYS.index(data[start])]] = struct.unpack_from("<d", data, start + 1)
+                start += 9
+            statistics.append(tuple(numbers))
+        half = (len(data) - start) // 2
+        size = half & ~7  # A key and a length take less than 8 bytes.
+        all_limits.append(data[start + half - size : start + half])
         all_counts.append(data[len(data) - size :])
     rows, fit = _on_default_edges(all_limits, all_counts, np.array(statistics).reshape(-1, 5))
     found = []
-    for place, (stored, low, high, total, squares) in enumerate(statistics):
+    for place, (low, high, stored, total, squares) in enumerate(statistics):
         if fit[place]:
             counts, edges = rows[place], DEFAULT.values
         else:
@@ -100,7 +111,7 @@ def _on_default_edges(
     sizes = bounds[1:] - bounds[:-1]
     fit = sizes > 0
     firsts, lasts = bounds[:-1][fit], bounds[1:][fit] - 1
-    _, lows, highs, _, _ = statistics[fit].T
+    lows, highs, _, _, _ = statistics[fit].T
     lefts, rights, counts = limits.take(occupied - 1), limits.take(occupied), counts.take(occupied)
     cut = (occupied[firsts] == starts[:-1][fit]) | (lefts[firsts] == lows)
     lefts[firsts[cut]] = DEFAULT.values[_LIMITS[:-1].searchsorted(lows[cut], "right")]

@@ -15,8 +15,12 @@ X = np.random.default_rng(0).normal(size=(64, 8)).astype("float32")
 Y = X[:, :1] * X[:, 1:2] + X[:, 2:3]
 
 
-def stack(*hidden, optimizer="adam", loss="mse", **options):
+@pytest.fixture(autouse=True)
+def seeded():
     keras.utils.set_random_seed(0)
+
+
+def stack(*hidden, optimizer="adam", loss="mse", **options):
     model = keras.Sequential([keras.Input((8,)), *hidden, layers.Dense(1, name="out")])
     model.compile(optimizer, loss, **options)
     return model

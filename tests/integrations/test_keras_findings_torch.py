@@ -14,6 +14,7 @@ from tests.integrations.test_keras_findings import X, Y, at, dense, findings_of,
 
 @pytest.fixture
 def callback(tmp_path):
+    keras.utils.set_random_seed(0)
     return TensorBoard(tmp_path, 100, write_graph=False, write_grads=True, write_activations=True)
 
 
@@ -135,7 +136,6 @@ def several_steps_at_once():
     ],
 )
 def test_healthy_runs_have_no_finding(callback, make):
-    keras.utils.set_random_seed(0)
     model, x, y = make()
     assert findings_of(model, callback, x, y, epochs=5) == []
     losses = model.history.history["loss"]
@@ -166,7 +166,6 @@ def test_a_gan_with_an_optimizer_for_each_half(callback):
             g_loss = self.descend(self.maker, self.optimizers[1], ops.softplus(-fakes()).mean())
             return {"d_loss": d_loss, "g_loss": g_loss}
 
-    keras.utils.set_random_seed(0)
     model = GAN()
     model.compile()
     assert findings_of(model, callback, y=None, epochs=8) == []
@@ -177,7 +176,8 @@ def test_a_gan_with_an_optimizer_for_each_half(callback):
 def test_training_is_the_same_to_the_bit_and_no_patch_stays(callback):
     trained = []
     for callbacks in ([], [callback]):
-        model = stack(dense("a"), layers.Dropout(0.5, seed=0), optimizer=Adam(clipnorm=0.1))
+        keras.utils.set_random_seed(0)
+        model = stack(dense("a"), layers.Dropout(0.5), optimizer=Adam(clipnorm=0.1))
         model.fit(X, Y, 8, 2, 0, callbacks, shuffle=False)
         trained.append(model.get_weights())
     assert all(np.array_equal(a, b) for a, b in zip(*trained, strict=True))
