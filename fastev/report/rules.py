@@ -89,9 +89,10 @@ def _spike(tag: str, steps: Array, values: Array) -> Finding | None:
         ceiling[begin : 2 * begin] = highs[begin // 2 - 1 : -1]
         begin *= 2
     start = np.median(values[:_START])
+    high = np.flatnonzero((values > _LEAP * ceiling) & (values > _SHARE_OF_START * start))
     leaps = [
         at
-        for at in np.flatnonzero((values > _LEAP * ceiling) & (values > _SHARE_OF_START * start))
+        for at in map(int, high)
         if values[at] - ceiling[at] > _SPREADS * np.ptp(_calm(values, at))
     ]
     if not leaps or np.count_nonzero(np.diff(leaps) > _HISTORY) >= _MOST_LEAPS:
