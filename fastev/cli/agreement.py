@@ -18,10 +18,14 @@ from fastev.histogram.edges import is_narrow
 def check_agreement(ours: Path, theirs: Path, watched: bool = False) -> None:
     """Raise unless both directories hold the same, and hold something.
 
-    With `watched`, ours is from `watch`. Its scalars have no counterpart, nor have its finer
-    buckets for a narrow weight, of which the range and the number of values are compared.
+    With `watched`, ours is from `watch`. Its scalars and the outputs of blocks have no counterpart,
+    nor have its finer buckets for a narrow weight, whose range and number of values are compared.
     """
     found, expected = _contents(ours, watched), _contents(theirs, watched)
+    if watched:
+        found = {
+            key: found[key] for key in found if key in expected or "activations/" not in key[1]
+        }
     if not expected or found != expected:
         differing = [key for key in {**found, **expected} if found.get(key) != expected.get(key)]
         raise RuntimeError(f"fastev and torch's writer did not write the same: {differing[:5]}")

@@ -50,6 +50,7 @@ def _measure(parts: list[str], quick: bool, device: str) -> dict[str, Any]:
     from rich.console import Console
 
     from fastev.cli import fresh, measuring, training
+    from fastev.cli.models import MODELS
     from fastev.cli.workloads import workloads
 
     progress = Console(stderr=True, highlight=False, markup=False)
@@ -67,7 +68,9 @@ def _measure(parts: list[str], quick: bool, device: str) -> dict[str, Any]:
             progress.print("a training loop")
             observers = training.observers(field)
             report["training"] = training.compare_training(observers, steps, every, loops, device)
-            report["unlogged_step"] = training.unlogged_step(pairs, device)
+            progress.print("steps that are not logged")
+            steps_of = {kind: training.unlogged_step(kind, pairs, device) for kind in MODELS}
+            report["unlogged_step"] = steps_of.pop("CNN") | {"others": steps_of}
         if "fresh" in parts:
             progress.print("new processes")
             sizes, longer = ([(1, 1)], steps) if quick else ([(6, 1), (6, 40)], 10 * steps)

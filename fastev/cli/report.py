@@ -52,15 +52,26 @@ def print_training(console: Console, training: dict[str, Any], heading: str = ""
     console.print(table)
 
 
+def print_unlogged(console: Console, steps: dict[str, dict[str, float]]) -> None:
+    console.print("What watch adds to a step that it checks but does not log:")
+    for kind, step in steps.items():
+        added, low, high, sampled = (
+            f"{step[key] / step['bare']:+.1%}" for key in ("added", "low", "high", "sampled")
+        )
+        console.print(
+            f"  {kind}, {step['bare'] * 1e3:.3g} ms: {step['added'] * 1e6:,.0f} us or {added} (95% "
+            f"interval: {low} to {high}), and {sampled} if it is sampled"
+        )
+
+
 def print_report(console: Console, report: dict[str, Any]) -> None:
     if "workloads" in report:
         print_writers(console, report["workloads"])
     if "training" in report:
         print_training(console, report["training"])
         console.print("TensorBoard's reader found the same histograms from watch and the recipe.")
-        step = report["unlogged_step"]
-        added, low, high = (f"{step[key] / step['bare']:+.2%}" for key in ("added", "low", "high"))
-        console.print(f"A step that watch does not log: {added} (95% interval: {low} to {high}).")
+    if cnn := report.get("unlogged_step"):
+        print_unlogged(console, {"CNN": cnn, **cnn["others"]})
     if "fresh_workloads" in report:
         heading = "In a new process, with default settings\n"
         print_writers(console, report["fresh_workloads"], heading)

@@ -19,6 +19,8 @@ from torch.utils.tensorboard import SummaryWriter as TorchWriter
 import fastev
 from fastev.cli.agreement import check_agreement
 from fastev.cli.measuring import Contender, Times, cpu_since, settle, spread, start_clock, using
+from fastev.cli.models import Training
+from fastev.hooks.checks import is_sampled
 
 Observer = Callable[
     [nn.Module, torch.optim.Optimizer, str, int],
@@ -103,7 +105,7 @@ def beside_bare(times: dict[str, list[Times]], steps: int, every: int) -> dict[s
 
 
 def time_training(observer: Observer, steps: int, every: int, device: str) -> Times:
-    training = _Training(device)
+    training = Training("CNN", device)
     settle()
     with tempfile.TemporaryDirectory() as run:
         with observer(training.model, training.optimizer, run, every) as after_backward:
@@ -114,13 +116,15 @@ def time_training(observer: Observer, steps: int, every: int, device: str) -> Ti
         return Times(trained - start, start_clock() - start, cpu_since(cpu))
 
 
-def unlogged_step(pairs: int, device: str) -> dict[str, float]:
+def unlogged_step(kind: str, pairs: int, device: str) -> dict[str, float]:
     """Seconds of a bare step, and the median that `watch` adds to one that it does not log.
 
     Two copies of the model step in turn, and each is the watched one for half of the time.
-    "low" and "high" bound that median with 95% confidence.
+    "low" and "high" bound that median with 95% confidence. "sampled" is the median for the steps
+    that the checks look at more closely, which in a long run are one in 64.
     """
-    copies, bare_steps, added = [_Training(device), _Training(device)], [], []
+    copies = [Training(kind, device), Training(kind, device)]
+    bare_steps, added, sampled = [], list[float](), list[float]()
     for watched, alone in (copies, copies[::-1]):
         with (
             tempfile.TemporaryDirectory() as run,
@@ -129,24 +133,28 @@ def unlogged_step(pairs: int, device: str) -> dict[str, float]:
             watched.step()  # This one is logged.
             alone.step()
             settle()
-            for pair in range(pairs // 2):
+            for age in range(1, pairs // 2 + 1):
                 seconds = {}
-                for training in (watched, alone) if pair % 2 else (alone, watched):
+                for training in (watched, alone) if age % 2 else (alone, watched):
                     start = start_clock()
                     training.step()
                     seconds[training] = start_clock() - start
                 bare_steps.append(seconds[alone])
                 added.append(seconds[watched] - seconds[alone])
+                # The hooks for a sampled step are set at the end of the step before.
+                if is_sampled(age):
+                    sampled.append(added[-1] + (added[-2] if age > 4 else 0))
     added.sort()
     rank = max(int(len(added) / 2 - 0.98 * math.sqrt(len(added))) - 1, 0)
-    medians = {"bare": statistics.median(bare_steps), "added": statistics.median(added)}
-    return {**medians, "low": added[rank], "high": added[-1 - rank]}
+    medians = {"bare": bare_steps, "added": added, "sampled": sampled}
+    found = {name: statistics.median(values) for name, values in medians.items()}
+    return {**found, "low": added[rank], "high": added[-1 - rank]}
 
 
 def _check(field: dict[str, Observer], every: int, device: str) -> None:
     """Each observer follows the same loop as a recipe, since a device may not repeat itself."""
     for name, observer in field.items():
-        training = _Training(device)
+        training = Training("CNN", device)
         with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
             checked = name.startswith("watch")
             reference = recipe if checked else bare
@@ -158,24 +166,3 @@ def _check(field: dict[str, Observer], every: int, device: str) -> None:
                     training.step(functools.partial(one, step), functools.partial(other, step))
             if checked:
                 check_agreement(Path(ours), Path(theirs), watched=True)
-
-
-class _Training:
-    """Eight Conv-BatchNorm-ReLU blocks, with one batch."""
-
-    def __init__(self, device: str) -> None:
-        torch.manual_seed(0)
-        blocks = [
-            nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU())
-            for _ in range(8)
-        ]
-        self.model = nn.Sequential(*blocks).to(device)
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
-        self._batch = torch.randn(16, 32, 32, 32, device=device)
-
-    def step(self, *after_backward: Callable[[], None]) -> None:
-        self.optimizer.zero_grad()
-        self.model(self._batch).square().mean().backward()
-        for call in after_backward:
-            call()
-        self.optimizer.step()
