@@ -14,6 +14,7 @@ from tests.integrations.test_keras_findings import X, Y, at, dense, findings_of,
 
 @pytest.fixture
 def callback(tmp_path):
+    keras.utils.set_random_seed(0)
     return TensorBoard(tmp_path, 100, write_graph=False, write_grads=True, write_activations=True)
 
 
@@ -55,7 +56,11 @@ def detached():
 
 
 FAULTS = {
-    "dead_units": lambda: stack(dense("a", bias_initializer=keras.initializers.Constant(-9))),
+    "dead_units": lambda: stack(
+        layers.RepeatVector(8),
+        dense("a", bias_initializer=keras.initializers.Constant(-9)),
+        layers.Flatten(),
+    ),
     "saturated": lambda: stack(
         dense("a", "tanh", kernel_initializer=keras.initializers.RandomNormal(0, 20))
     ),
@@ -131,16 +136,47 @@ def several_steps_at_once():
     ],
 )
 def test_healthy_runs_have_no_finding(callback, make):
-    keras.utils.set_random_seed(0)
     model, x, y = make()
     assert findings_of(model, callback, x, y, epochs=5) == []
     losses = model.history.history["loss"]
     assert losses[-1] < losses[0]
 
 
+def test_a_gan_with_an_optimizer_for_each_half(callback):
+    class GAN(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.maker = keras.Sequential([keras.Input((4,)), dense("a"), layers.Dense(8)])
+            self.critic = keras.Sequential([keras.Input((8,)), dense("b"), layers.Dense(1)])
+            self.optimizers = [Adam(2e-3, 0.5), Adam(2e-3, 0.5)]
+            self.built = True
+
+        def descend(self, half, optimizer, loss):
+            grads = torch.autograd.grad(loss, [one.value for one in half.trainable_weights])
+            with torch.no_grad():
+                optimizer.apply(grads, half.trainable_weights)
+            return loss.detach()
+
+        def train_step(self, real):
+            def fakes():
+                return self.critic(self.maker(torch.randn(8, 4)))
+
+            wrong = ops.softplus(fakes()) + ops.softplus(-self.critic(real))
+            d_loss = self.descend(self.critic, self.optimizers[0], wrong.mean())
+            g_loss = self.descend(self.maker, self.optimizers[1], ops.softplus(-fakes()).mean())
+            return {"d_loss": d_loss, "g_loss": g_loss}
+
+    model = GAN()
+    model.compile()
+    assert findings_of(model, callback, y=None, epochs=8) == []
+    [found] = findings_of(model, callback, spoilt(X, 20), None)
+    assert (found.kind, found.step, found.where[0].endswith("/b")) == ("nonfinite", 3, True)
+
+
 def test_training_is_the_same_to_the_bit_and_no_patch_stays(callback):
     trained = []
     for callbacks in ([], [callback]):
+        keras.utils.set_random_seed(0)
         model = stack(dense("a"), layers.Dropout(0.5), optimizer=Adam(clipnorm=0.1))
         model.fit(X, Y, 8, 2, 0, callbacks, shuffle=False)
         trained.append(model.get_weights())
