@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -69,6 +70,11 @@ class Outlet:
         """Numbers, or tensors on any device."""
         named = [("", prefix + tag, value) for tag, value in scalars.items()]
         log_scalars(self._recorder, named, stamp(step))
+
+    def add_number(self, tag: str, number: float, step: int) -> None:
+        """The same for one float, at a fraction of the cost."""
+        series = self._recorder.scalar_series(tag, "")
+        self._recorder.pipeline.submit_scalars([(series, number, step, time.time())])
 
     def add_finding(self, prefix: str, finding: Finding, broken: dict[str, list[str]]) -> None:
         log_finding(self._recorder, prefix, finding, broken)

@@ -42,8 +42,7 @@ class _Block(nn.Module):
         q, k, v = self.qkv(self.ln_1(x)).unflatten(2, (3, -1, 64)).permute(2, 0, 3, 1, 4)
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        x = x + self.mlp(self.ln_2(x))
-        return x
+        return torch.add(x, self.mlp(self.ln_2(x)))
 
 
 class _GPT2(nn.Module):

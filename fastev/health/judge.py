@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -35,6 +36,8 @@ RULES: tuple[type[Rule], ...] = (  # Causes come before their consequences.
 )
 _QUIET_STEPS, _MOST_OF_A_KIND = 256, 4
 """A kind is told again only of another place, and once it has not held for so many steps."""
+_SWELLING = 4
+"""Outputs that have grown so much since the last sample bring the next one forward."""
 
 
 def chosen_kinds(checks: Any, what: str = "checks") -> frozenset[str]:
@@ -60,20 +63,30 @@ class Judge:
         self._held: dict[str, int] = {}  # The age at which each kind last held.
         self._told: dict[str, set[str]] = {}
         self._age = 0
+        self._largest = math.inf  # The highest norm of an output, at the last sample.
+        self._forerunner: Finding | None = None
 
     def see(self, pulse: Pulse) -> list[Finding]:
         self._age, self.incident, self.curious = pulse.age, False, False
         if finding := self.nonfinite.see(pulse):
             self.incident = finding.kind in self._kinds
-            return [finding] if self.incident and self._is_news(self.nonfinite, finding) else []
+            news = self.incident and self._is_news(self.nonfinite, finding)
+            return [self._with_forerunner(finding)] if news else []
         if self.nonfinite.is_broken or not math.isfinite(pulse.norm):
             return []
-        found = []
+        found, suspected = [], set[str]()
         for rule in self._rules if pulse.changes else self._frequent:
-            if finding := rule.see(pulse):
+            # A sampled rule will give its finding again, so it can wait for a possible cause.
+            finding = rule.see(pulse)
+            if finding and not (rule.sampled and suspected.intersection(rule.causes)):
                 self.incident |= isinstance(rule, Spike)
                 found += [finding] * self._is_news(rule, finding)
-            self.curious |= rule.curious
+            if rule.curious or (finding and suspected):
+                suspected.add(rule.kind)
+        largest = max([call.norm for call in pulse.calls if call.norm < math.inf], default=0.0)
+        if pulse.changes:
+            self._largest = largest
+        self.curious = bool(suspected) or largest > _SWELLING * self._largest
         return found
 
     def conclude(self) -> Iterator[Finding]:
@@ -90,7 +103,19 @@ class Judge:
         if explained or goes_on or finding.where[0] in told or len(told) >= _MOST_OF_A_KIND:
             return False
         told.add(finding.where[0])
+        if isinstance(rule, LargeUpdates | Exploding):
+            self._forerunner = finding
         return True
+
+    def _with_forerunner(self, finding: Finding) -> Finding:
+        """NaN is always told, since it ends a run, but with its likely cause."""
+        if not ((cause := self._forerunner) and self._holds(cause.kind)):
+            return finding
+        seen = finding.message.partition(". ")[0]
+        message = (
+            f"{seen}. It follows from the {cause.kind} finding of step {cause.step}, most likely."
+        )
+        return dataclasses.replace(finding, message=message)
 
     def _holds(self, kind: str) -> bool:
         return self._age - self._held.get(kind, -_QUIET_STEPS) < _QUIET_STEPS

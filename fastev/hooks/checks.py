@@ -84,9 +84,7 @@ class Checks:
         self._anatomy = Anatomy(self._model)
         self._hookable = not why_no_module_hooks()
         self._age = self._calls = self._readies = self._extra = 0
-        self._sampling: bool | None = (
-            None  # Whether the next step is sampled, once that is settled.
-        )
+        self._sampling: bool | None = None  # Of the next step, once that is settled.
         self._current: _Step | None = None
         self._pending: collections.deque[_Step] = collections.deque(maxlen=_MOST_PENDING)
 
@@ -105,9 +103,7 @@ class Checks:
         self.stand_down()
 
     def conclude(self) -> None:
-        with before_waiting(
-            lambda: None
-        ):  # So that a device which hangs is not waited for forever.
+        with before_waiting(lambda: None):  # So that the wait for a device has a bound.
             self._judge_pending(wait=True)
         for finding in self._judge.conclude():
             self._herald.tell(finding)
@@ -133,7 +129,7 @@ class Checks:
                 if sampling and not self._kinds <= _WITHOUT_SAMPLES:
                     self._probes.tap.attach(self._anatomy.tree)
         hooks.renew()
-        self._sampling = sampling
+        self._sampling = self._outputs.thorough = sampling
 
     def begin(self, step: int) -> None:
         sampled, self._sampling = bool(self._sampling), None

@@ -115,7 +115,8 @@ class Herald:
 
     def _write(self, step: int, scalars: dict[str, float]) -> None:
         if self._to.outlet and self._history and self._history.speaks():
-            self._to.outlet.add_scalars(self._to.prefix, scalars, step)
+            for tag, number in scalars.items():
+                self._to.outlet.add_number(self._to.prefix + tag, number, step)
 
     def _store(self, finding: Finding, broken: dict[str, list[str]]) -> bool:
         """Ranks with the same gradients find the same."""

@@ -18,6 +18,7 @@ from fastev.settings import forced_kernel, forces_device_kernel
 
 _WIDE = (torch.float32, torch.float64)
 _SMALL = 1 << 16  # Up to this size the cost is that of the calls, and numpy's are quicker.
+_ROWS, _ROW = 256, 4096
 _TINY = 1e-30  # Below this, float32 may have lost squares.
 
 
@@ -61,6 +62,7 @@ class Meter:
 
     def norm(self, tensor: torch.Tensor) -> Number:
         if self._host and (data := plain_floats(tensor)) is not None and data.size <= _SMALL:
+            data = data.ravel("K")
             squares = float(np.vdot(data, data))
             if _TINY < squares < math.inf:
                 return math.sqrt(squares)
@@ -76,7 +78,7 @@ class Meter:
         if tensor.dtype not in _WIDE:
             tensor = tensor.float()
         flat = tensor if tensor.dim() == 1 else in_memory_order(tensor).reshape(-1)
-        squares = flat.dot(flat).item()
+        squares = _squares(flat)
         if not _TINY < squares < math.inf:
             if squares == math.inf or (squares <= _TINY and flat.any()):
                 squares = dispatch.sum_of_squares(flat)
@@ -142,6 +144,14 @@ def opened(parcels: Sequence[Parcel], wait: bool) -> bool:
                 return False
             parcel.values, parcel.download = download.wait().astype(np.float64), None
     return True
+
+
+def _squares(flat: torch.Tensor) -> float:
+    """In rows, since one float32 sum of many millions is wrong in its third digit."""
+    if (size := flat.numel()) <= _ROWS * _ROW:
+        return flat.dot(flat).item()
+    rows = torch.linalg.vector_norm(flat[: size - size % _ROW].unflatten(0, (-1, _ROW)), dim=1)
+    return _squares(rows) + _squares(flat[size - size % _ROW :])
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -28,6 +28,9 @@ class Outputs:
 
     def __init__(self, root: nn.Module, meter: Meter, boundary: ErrorBoundary) -> None:
         self.hooks = ShyHooks()
+        self.thorough = False
+        """Whether the model's inputs are measured even if all else is finite."""
+        self._given: Any = None
         self._root, self._meter, self._boundary = root, meter, boundary
         self._layout: list[tuple[str, nn.Module]] = []
         self._calls: list[Call] = []
@@ -58,7 +61,7 @@ class Outputs:
 
     def take(self) -> tuple[list[Call], list[Number]]:
         """The calls since the last time, and the norms of the model's inputs."""
-        taken = self._calls, self._inputs
+        taken, self._given = (self._calls, self._inputs), None
         self._calls, self._inputs, self._inside, self._last = [], [], False, (None, None, None)
         return taken
 
@@ -68,27 +71,33 @@ class Outputs:
 
     def _begin(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
         self._inside = module.training and torch.is_grad_enabled() and not recomputing()
-        if not self._inside or len(self._calls) >= MOST_CALLS:
-            return
+        if self._inside and len(self._calls) < MOST_CALLS:
+            self._given = args, kwargs
+            try:
+                self.hooks.renew()
+            except Exception as error:
+                self._boundary.failed("the norms of the layers' outputs", error)
+
+    def _end(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        given, self._given = self._given, None
+        if self._inside:
+            self._leave(name, module, args, output)
+            if self.thorough or self._meter.in_doubt:
+                self._measure_inputs(given)
+        self._inside = False
+
+    def _measure_inputs(self, given: Any) -> None:
         try:
-            self.hooks.renew()
-            simple = len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor)
-            for tensor in args if simple else [one for _, one in nested.tensors((args, kwargs))]:
-                if _is_measurable(tensor):
-                    self._inputs.append(norm := self._meter.norm(tensor))
-                    self._last = weakref.ref(tensor), changes_of(tensor), norm
+            tensors = [one for _, one in nested.tensors(given) if _is_measurable(one)]
+            self._inputs += map(self._meter.norm, tensors)
         except Unmeasured:
             pass
         except Exception as error:
             self._boundary.failed("the norms of the model's inputs", error)
 
-    def _end(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        if self._inside:
-            self._leave(name, module, args, output)
-        self._inside = False
-
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        if not self.is_training() or len(self._calls) >= MOST_CALLS or recomputing():
+        training = self._inside or self.is_training()
+        if not training or len(self._calls) >= MOST_CALLS or recomputing():
             return
         try:
             if not isinstance(output, torch.Tensor):

@@ -169,6 +169,19 @@ def test_steps_that_rewrite_the_weights_are_one_finding(found):
     assert [one.kind for one in found(model, 100, optimizer=adam(model, 0.5))] == ["large_updates"]
 
 
+def test_a_runaway_rate_is_told_before_the_nan_that_follows(found):
+    model = stack(nn.ReLU)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def loss_at(step):
+        optimizer.param_groups[0]["lr"] = 0.01 if step < 16 else 1e3
+        return loss_of(model, step) * (math.nan if step == 24 else 1)
+
+    *causes, last = found(model, 30, loss_at, optimizer, clip=1)
+    assert brief(causes)[-1][:2] == ("large_updates", 16)
+    assert last.message.endswith("from the large_updates finding of step 16, most likely.")
+
+
 def test_dead_units(found):
     model = Residual()
     model.blocks[2].up.bias.data[4:] = -20

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastev.health.findings import Finding
 from fastev.health.pulse import Pulse
-from fastev.health.rules.rule import Rule, Streak
+from fastev.health.rules.rule import Rule, Streak, named
 
 TYPICAL, ANY_HEAD = 50.0, 2000.0
 """A healthy model has a few heads in the hundreds, such as one that finds the previous token."""
@@ -39,7 +39,7 @@ class AttentionLogits(Rule):
         return self.finding(
             self._streak.since,
             [one[0] for one in large],
-            f"attention logits in {where} are far too large: a query's highest is typically "
+            f"attention logits in {named(where)} are far too large: a query's highest is typically "
             f"{typical:.3g} above its mean, and up to {largest:.3g}, so the softmax is one-hot and "
             "passes little gradient. Check the 1/sqrt(d) scale, normalise queries and keys, or "
             "lower the learning rate.",

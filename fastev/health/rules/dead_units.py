@@ -8,7 +8,7 @@ import numpy as np
 
 from fastev.health.findings import Finding
 from fastev.health.pulse import Pulse, Units
-from fastev.health.rules.rule import Rule
+from fastev.health.rules.rule import Rule, named
 
 SHARE = 0.75
 SAMPLES, INPUTS, MOST_SAMPLES = 3, 128, 32
@@ -41,9 +41,9 @@ class DeadUnits(Rule):
         return self.finding(
             since,
             [name for units, *_ in found for name in units.where],
-            f"{count} of the {units.shares.size} units of {units.name} have not fired on any of "
-            f"{inputs:,} inputs, so they cannot learn{later}. The usual causes are too high a "
-            "learning rate, a negative bias, and inputs that are not normalised.",
+            f"{count} of the {units.shares.size} units of {named(units.name)} have not fired on "
+            f"any of {inputs:,} inputs, so they cannot learn{later}. The usual causes are too "
+            "high a learning rate, a negative bias, and inputs that are not normalised.",
         )
 
 

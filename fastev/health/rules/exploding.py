@@ -7,7 +7,7 @@ import statistics
 from fastev.health.findings import Finding
 from fastev.health.pulse import Pulse
 from fastev.health.rules import depth
-from fastev.health.rules.rule import Rule, Streak
+from fastev.health.rules.rule import Rule, Streak, named
 
 GROWTH, HUGE = 1e3, 1e3
 """Both are needed, since what starts tiny grows as much on its way to an ordinary size."""
@@ -41,7 +41,7 @@ class Exploding(Rule):
         self._first = sizes | self._first
         if grown := [one for one in sizes if sizes[one] > max(GROWTH * self._first[one], HUGE)]:
             return grown, (
-                f"activations explode: the RMS of {grown[0]}'s output has gone from "
+                f"activations explode: the RMS of {named(grown[0])}'s output has gone from "
                 f"{self._first[grown[0]]:.3g} to {sizes[grown[0]]:.3g}. {cure}"
             )
         if len(self._norms) < START:
@@ -51,7 +51,7 @@ class Exploding(Rule):
             leading = max(layers, key=layers.__getitem__)
             return [leading], (
                 f"gradients explode: their norm has gone from {start:.3g} to {pulse.norm:.3g}, "
-                f"most of it in {leading}. {cure}"
+                f"most of it in {named(leading)}. {cure}"
             )
         return None
 
@@ -65,9 +65,10 @@ def _of_activations(pulse: Pulse) -> tuple[list[str], str] | None:
         return None
     swollen = next(call for call in calls if call.rms > GROWTH**0.5 * base)
     return [swollen.layer, peak.layer], (
-        f"activations explode with depth: their RMS is {first.rms:.3g} after {first.layer}, "
-        f"{swollen.rms:.3g} after {swollen.layer} and {peak.rms:.3g} after {peak.layer}. The "
-        "weights start too large: use an initialisation that keeps the variance, or normalise."
+        f"activations explode with depth: their RMS is {first.rms:.3g} after {named(first.layer)}, "
+        f"{swollen.rms:.3g} after {named(swollen.layer)} and {peak.rms:.3g} after "
+        f"{named(peak.layer)}. The weights start too large: use an initialisation that keeps the "
+        "variance, or normalise."
     )
 
 
@@ -76,6 +77,7 @@ def _of_gradients(pulse: Pulse) -> tuple[list[str], str] | None:
     if not (found and found.back and found.front > max(GROWTH * found.back, HUGE)):
         return None
     return [found.first], (
-        f"gradients explode with depth: their norm is {found.back:.3g} near {found.last}, but "
-        f"{found.front:.3g} near {found.first}. Use residual connections or smaller weights."
+        f"gradients explode with depth: their norm is {found.back:.3g} near {named(found.last)}, "
+        f"but {found.front:.3g} near {named(found.first)}. Use residual connections or smaller "
+        "weights."
     )

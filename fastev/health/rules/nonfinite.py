@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from fastev.health.findings import Finding
 from fastev.health.pulse import Call, Pulse
-from fastev.health.rules.rule import Rule, listed
+from fastev.health.rules.rule import Rule, listed, named
 
 INPUT = "input"
 
@@ -83,7 +83,8 @@ class Nonfinite(Rule):
                 pulse.step,
                 [INPUT, first.layer],
                 f"{_what(sum(inputs))} was in the model's input, and reached the output of "
-                f"{first.layer}. Check this batch, and any division or logarithm that prepares it.",
+                f"{named(first.layer)}. Check this batch, and any division or logarithm that "
+                "prepares it.",
             )
         return self._in_forward(pulse, first)
 
@@ -106,17 +107,21 @@ class Nonfinite(Rule):
             return self.finding(
                 pulse.step,
                 [call.layer],
-                f"{_what(call.norm)} first appeared in the output of {call.layer}{checked}. Look "
-                "there for an overflow, a division by 0, the log or root of a number that is not "
-                "positive, or a softmax over a row that is all masked.",
+                f"{_what(call.norm)} first appeared in the output of "
+                f"{named(call.layer)}{checked}. Look there for an overflow, a division by 0, the "
+                "log or root of a number that is not positive, or a softmax over a row that is "
+                "all masked.",
             )
         at = next(at for at, one in enumerate(pulse.calls) if one is call)
         parent = call.layer.rpartition(".")[0]
-        after = f", though the output of {pulse.calls[at - 1].layer} was finite" if at else ""
+        after = (
+            f", though the output of {named(pulse.calls[at - 1].layer)} was finite" if at else ""
+        )
         return self.finding(
             pulse.step,
             [call.layer, *[parent] * bool(parent)],
-            f"{_what(call.given)} first appeared in the input of {call.layer}{after}. Look at the "
+            f"{_what(call.given)} first appeared in the input of {named(call.layer)}{after}. Look "
+            "at the "
             "code that computes that input" + ("." if at else ", and at this batch."),
         )
 

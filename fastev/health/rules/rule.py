@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
@@ -48,7 +49,13 @@ class Streak:
         return self.length
 
 
+def named(name: str) -> str:
+    """A module of a `Sequential` would look like a number."""
+    return f"layer {name}" if re.fullmatch(r"[\d.#]+", name) else name
+
+
 def listed(names: Sequence[str], most: int = 3) -> str:
+    names = list(map(named, names))
     shown = [*names[:most], f"{len(names) - most} more"] if len(names) > most else names
     return f"{', '.join(shown[:-1])} and {shown[-1]}" if shown[1:] else shown[0]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastev.health.findings import Finding
 from fastev.health.pulse import Pulse
-from fastev.health.rules.rule import Rule, Streak
+from fastev.health.rules.rule import Rule, Streak, named
 
 END = 0.99
 """Past this magnitude of tanh, and the like of a sigmoid, the slope is 2% of its highest."""
@@ -36,7 +36,8 @@ class Saturated(Rule):
         return self.finding(
             since,
             [name for units, *_ in found for name in units.where],
-            f"{stuck} of the {units.shares.size} {units.curve} units of {units.name} are at an end "
-            f"of their range for most inputs ({units.shares.mean():.0%} of all values are), so "
-            "little gradient passes. Normalise the inputs, or start with smaller weights.",
+            f"{stuck} of the {units.shares.size} {units.curve} units of {named(units.name)} are "
+            f"at an end of their range for most inputs ({units.shares.mean():.0%} of all values "
+            "are), so little gradient passes. Normalise the inputs, or start with smaller "
+            "weights.",
         )

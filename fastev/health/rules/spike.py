@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 import statistics
+from collections.abc import Sequence
 
 from fastev.health.findings import Finding
-from fastev.health.pulse import Pulse
-from fastev.health.rules.rule import Rule, listed
+from fastev.health.pulse import Call, Pulse
+from fastev.health.rules.rule import Rule, listed, named
 
 LEAP = 8
 """Over the highest of the recent steps. A multiple of their spread would flag a steady run."""
@@ -25,7 +26,7 @@ class Spike(Rule):
         self._recent: collections.deque[float] = collections.deque(maxlen=WINDOW)
         self._early: list[float] = []
         self._graded: set[str] = set()
-        self._last: Pulse | None = None
+        self._before: collections.deque[Sequence[Call]] = collections.deque(maxlen=START)
         self._leaps = self._count = 0
 
     def see(self, pulse: Pulse) -> Finding | None:
@@ -51,17 +52,16 @@ class Spike(Rule):
                 self._count // 2, START
             ):  # The start's large norms would hide one.
                 recent.popleft()
-            self._last = pulse
+            self._before.append(pulse.calls)
             if len(self._early) < START:
                 self._early.append(norm)
         return None
 
     def _describe(self, pulse: Pulse) -> Finding:
-        assert self._last is not None
         squares = {layer: (one / pulse.norm) ** 2 for layer, one in pulse.grads_by_layer().items()}
         leading = sorted(squares, key=squares.__getitem__, reverse=True)[:3]
         leading = [layer for layer in leading if squares[layer] >= squares[leading[0]] / 10]
-        usual = {call.layer: call.rms for call in self._last.calls}
+        usual = {call.layer: call.rms for call in self._before[0]}
         moved = next((c for c in pulse.calls if c.rms > LEAP * usual.get(c.layer, c.rms) > 0), None)
         return self.finding(
             pulse.step,
@@ -70,7 +70,7 @@ class Spike(Rule):
             f"{max(self._recent):.3g} in the {len(self._recent)} steps before. Most of it is in "
             f"{listed(leading)}. "
             + (
-                f"The first output to leap was that of {moved.layer}, by "
+                f"The first output to leap was that of {named(moved.layer)}, by "
                 f"{moved.rms / usual[moved.layer]:.3g} times. "
                 if moved
                 else ""

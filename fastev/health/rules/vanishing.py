@@ -5,7 +5,7 @@ from __future__ import annotations
 from fastev.health.findings import Finding
 from fastev.health.pulse import Pulse
 from fastev.health.rules import depth
-from fastev.health.rules.rule import Rule, Streak
+from fastev.health.rules.rule import Rule, Streak, named
 
 GRADIENTS, ACTIVATIONS, WITH_TIME = 1e-3, 1e-5, 1e-4
 SAMPLES, FROM_AGE = 3, 16
@@ -36,7 +36,7 @@ class Vanishing(Rule):
         if 2 * len(shrunk) <= len(sizes):
             return None
         return shrunk, (
-            f"activations have collapsed: the RMS of {shrunk[0]}'s output has gone from "
+            f"activations have collapsed: the RMS of {named(shrunk[0])}'s output has gone from "
             f"{self._first[shrunk[0]]:.3g} to {sizes[shrunk[0]]:.3g}. The usual cause is far too "
             "much weight decay, or another penalty that outweighs the loss."
         )
@@ -47,9 +47,9 @@ def _of_gradients(pulse: Pulse) -> tuple[list[str], str] | None:
     if not (found and 0 < found.front < GRADIENTS * found.back):
         return None
     return [found.first], (
-        f"gradients vanish with depth: their norm is {found.back:.3g} near {found.last}, but "
-        f"{found.front:.3g} near {found.first}, so the first layers barely learn. Use residual "
-        "connections or normalisation, or an initialisation that suits the activation."
+        f"gradients vanish with depth: their norm is {found.back:.3g} near {named(found.last)}, "
+        f"but {found.front:.3g} near {named(found.first)}, so the first layers barely learn. Use "
+        "residual connections or normalisation, or an initialisation that suits the activation."
     )
 
 
@@ -60,7 +60,8 @@ def _of_activations(pulse: Pulse) -> tuple[list[str], str] | None:
         return None
     faint = next(call for call in calls if call.rms < ACTIVATIONS**0.5 * calls[0].rms)
     return [faint.layer, late[-1].layer], (
-        f"activations vanish with depth: their RMS is {calls[0].rms:.3g} after {calls[0].layer}, "
-        f"{faint.rms:.3g} after {faint.layer} and {late[-1].rms:.3g} after {late[-1].layer}. The "
-        "weights start too small: use an initialisation that keeps the variance, or normalise."
+        f"activations vanish with depth: their RMS is {calls[0].rms:.3g} after "
+        f"{named(calls[0].layer)}, {faint.rms:.3g} after {named(faint.layer)} and "
+        f"{late[-1].rms:.3g} after {named(late[-1].layer)}. The weights start too small: use an "
+        "initialisation that keeps the variance, or normalise."
     )
