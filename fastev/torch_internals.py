@@ -289,8 +289,8 @@ class HiddenHooks:
     """A patch of modules' tables of hooks, so that copies, pickles and traces leave these out.
 
     Both `pickle` and `copy` look for `__reduce_ex__` on the instance. So while one of these hooks
-    is in a table, which is an `OrderedDict`, the table describes itself without it. Its `values` does
-    the same for `torch.jit.script`, which would compile them. A call goes by `items`.
+    is in a table, which is an `OrderedDict`, the table describes itself without it. Its `values`
+    does the same for `torch.jit.script`, which would compile them. A call goes by `items`.
 
     The compiler guards on the hooks that it traces, so that like blocks could no longer share their
     code, and never looks for hooks that come later. So these can be taken out while it traces.

@@ -125,8 +125,8 @@ class Encoder:
         group = min(max(self._limit // (16 * _SCALAR_BYTES), 1), 4096)
         try:
             self.phase = Phase.ENCODING
-            if not self.tap.is_open:
-                self.tap.look()
+            if count > 0 and type(queue[0]) in (tuple, Job) and not self.tap.is_open:
+                self.tap.look()  # Not for a mere flush or close: that writer is no longer in use.
             while count > 0:
                 closing = False
                 if type(queue[0]) is tuple:

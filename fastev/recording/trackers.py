@@ -48,7 +48,7 @@ class Trackers(Tap):
         super().__init__()
         self._pipeline = weakref.ref(pipeline)
         self._log_dir, self._kind, self._on_opening = log_dir, kind, on_opening
-        self._announced: set[tuple[int, str]] = set()
+        self._announced: set[str] = set()
         self._module: Any = None  # The one whose FileWriter is patched.
         self._file_writers: dict[str, Any] = {}
 
@@ -69,13 +69,14 @@ class Trackers(Tap):
     # wandb
 
     def _announce(self, run: str) -> None:
+        """Once: a later run of wandb's would take the files from their start, under other names."""
         wandb_run = getattr(sys.modules.get("wandb"), "run", None)
-        if wandb_run is None or (id(wandb_run), run) in self._announced:
+        if wandb_run is None or run in self._announced:
             return
         for name in (_TORCH, _TENSORBOARDX, _TENSORBOARD):
             patched = getattr(sys.modules.get(name), "EventFileWriter", object)
             if patched.__module__.startswith("wandb."):
-                self._announced.add((id(wandb_run), run))
+                self._announced.add(run)
                 _without_a_file(patched)(self._directory(run))
                 if not run:  # It reads no further than the files go when its run finishes.
                     hooks = sys.modules["wandb.sdk.wandb_run"]

@@ -14,13 +14,16 @@ import fastev
 
 
 def log(writer):
+    """The sub-runs come last, since wandb leaves the run's own file once it sees theirs."""
     for step in range(5):
         writer.add_scalar("train/loss", 1 / (step + 1), step)
-        writer.add_scalars("pair", {"a": step, "b": -step}, step)
-    writer.add_hparams({"lr": 0.5, "kind": "adam"}, {"best": 0.25}, run_name="trial")
     writer.add_text("note", "hello", 4)
     writer.add_histogram("weights", np.arange(100.0), 4)
     writer.add_image("picture", np.zeros((3, 4, 5), np.uint8), 4)
+    writer.flush()
+    for step in range(5):
+        writer.add_scalars("pair", {"a": step, "b": -step}, step)
+    writer.add_hparams({"lr": 0.5, "kind": "adam"}, {"best": 0.25}, run_name="trial")
 
 
 @contextlib.contextmanager
@@ -33,7 +36,8 @@ def wandb_run(got):
     for record in wandb_records(Path(run.settings.sync_file).read_bytes()):
         row = {"/".join(i.nested_key) or i.key: i.value_json for i in record.history.item}
         for key, value in row.items():
-            if not key.startswith("_"):
+            # It also reads some of the sub-runs' rows as the run's own, as timing has it.
+            if not key.startswith("_") and key not in ("pair", "best", "global_step"):
                 got.append([key, value if len(value) < 25 and "/path" not in key else "large"])
 
 
@@ -57,6 +61,7 @@ def clearml_run(got):
     from clearml import Task
     from clearml.utilities.check_updates import CheckPackageUpdates
 
+    Task._report_subprocess_enabled = False  # Closing would wait seconds for that process.
     CheckPackageUpdates._package_version_checked = True  # It looks even when offline.
     only = {"detect_repository": False, "matplotlib": False}
     task = Task.init(
@@ -137,7 +142,7 @@ def failing():
 
 
 tracked = globals()[f"{sys.argv[1]}_run"]
-found = {}
+found, earlier = {}, []
 if sys.argv[1] == "mlflow":
     started_late(found.setdefault("late", []))
 for way in ("import", "torch", "install"):
@@ -147,7 +152,10 @@ for way in ("import", "torch", "install"):
         log(writer)
         if way == "torch":
             writer.flush()
-    writer.close()
+        for old in earlier:  # Its run of the tracker's is over.
+            old.close()
+    earlier.append(writer)
+writer.close()
 watched(found.setdefault("watched", []))
 if sys.argv[1] == "clearml":
     failing()
