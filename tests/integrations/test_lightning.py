@@ -123,7 +123,8 @@ def test_resuming_continues_the_curves_of_an_unbroken_run(tmp_path):
     train("unbroken", 3)
     train("resumed", 3, train("resumed", 1))
     assert steps(tmp_path / "resumed", "activations/net.1") == [0, 3, 6, 9]
-    assert values(tmp_path / "resumed") == values(tmp_path / "unbroken")
+    charts = {"custom_scalars__config__": None}  # Each watcher writes their layout.
+    assert values(tmp_path / "resumed") | charts == values(tmp_path / "unbroken") | charts
 
 
 def test_purge_step_hides_what_was_logged_after_the_checkpoint(tmp_path):
