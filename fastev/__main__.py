@@ -11,6 +11,7 @@ import fastev
 from fastev.cli.terminal import printable
 
 COMMANDS = {
+    "report": ("health:report", "show findings, losses and layers, as text or as a page"),
     "ls": ("ls:ls", "list runs and their tags"),
     "export": ("export:export", "write scalars as CSV, Parquet or JSON lines"),
     "run": ("run:run", "run a script with fastev in place of torch's and tensorboardX's writers"),

@@ -1,0 +1,1 @@
+"""Runs as a summary, as a page, and as a tab in TensorBoard."""
