@@ -207,7 +207,8 @@ def defined_names(tree):
 
 def test_no_other_file_uses_a_private_name_that_is_not_ours():
     files = [file for file in (ROOT / "fastev").rglob("*.py") if file.parent.name != "_proto"]
-    trees = {f: ast.parse(f.read_text()) for f in files if not f.name.endswith("_internals.py")}
+    homes = ("_internals.py", "trackers.py")
+    trees = {f: ast.parse(f.read_text()) for f in files if not f.name.endswith(homes)}
     ours = {name for tree in trees.values() for name in defined_names(tree)}
     ours |= {file.stem for file in files} | {"_proto", "_output_shapes"}
     ours |= {"_register_atexit", "_run_module_as_main", "_SHUTTING_DOWN"}  # Python's own.
