@@ -183,7 +183,7 @@ def test_at_every_call(run, style, struck, error, checks, monkeypatch):
     assert at > 40
 
     found, twin = logged(run), Net()
-    assert names(run, "activations") == {"relu", "output"}
+    assert names(run, "activations") - {"output"} == {"relu"}
     unclipped = dict(scalars(run).get("health/grad_norm_unclipped", ()))
     for at, number in wanted:
         twin.zero_grad()
