@@ -74,8 +74,8 @@ class Collector:
             with np.errstate(invalid="ignore"):  # For a signalling NaN.
                 series[at], found[at] = known.take(group.which, axis=0), group.numbers
         kept = series != _LEFT_OUT
-        columns: list[Array] = [series, steps, wall_times, found]
-        for parts, part in zip(self._table, columns, strict=True):
+        arrays: list[Array] = [series, steps, wall_times, found]
+        for parts, part in zip(self._table, arrays, strict=True):
             parts.append(part if kept.all() else part[kept])
         return senseless
 
