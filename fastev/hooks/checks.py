@@ -190,6 +190,8 @@ class Checks:
             )
             factor = current.scale if scaled else 1.0
         current.grads += self._gradients.take(members, factor, current.scale)
+        if anatomy.is_sharded and any(_awaits_a_sum(one.grad) for one in members.parameters):
+            self._gradients.blind = "each rank has only a term of some gradients"
         if current.buffers is None:
             current.buffers = self._norms(anatomy.buffers())
         if current.weights is None and (current.sampled or meter.in_doubt):
@@ -227,6 +229,10 @@ class Checks:
             self._herald.note(
                 pulse, raw.anatomy, found, self._judge.incident, self._gradients.blind
             )
+
+
+def _awaits_a_sum(grad: Any) -> bool:
+    return any(place.is_partial() for place in getattr(grad, "placements", ()))
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:

@@ -11,7 +11,7 @@ import torch
 from tests.hooks import two_ranks
 from tests.hooks.models import assert_holds, batch, logged, mlp, norm
 from tests.hooks.two_ranks import uneven
-from tests.readers import ROOT, event_files, scalars
+from tests.readers import ROOT, event_files, scalars, values
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +104,9 @@ def test_tensor_parallel_shards_merge_and_copies_count_once(outcome):
 
 
 def test_each_placement(outcome):
-    found = outcome("placements").found
+    got = outcome("placements", warns=True)
+    [warning], found = got.warnings, got.found
+    assert "leaves out health/grad_norm_unclipped" in warning
     assert_holds(found["activations/0"], batch().relu())
     assert_holds(found["activations/1"], batch().tanh())
     for name in "ab":
@@ -153,3 +155,18 @@ def test_two_ranks_that_watch_into_one_run(outcome):
 
 def test_fsdp1_is_refused_by_name(outcome):
     assert "FullyShardedDataParallel (FSDP1)" in outcome("fsdp1").result
+
+
+def test_a_rank_warns_with_its_number_and_the_run_gets_its_finding(outcome):
+    first, second = (outcome("nan_on_rank_1", rank, warns=True) for rank in (0, 1))
+    [warning] = second.warnings
+    assert "step 5: rank 1: NaN first appeared in the output of blocks.2" in warning
+    assert (5, "blocks.2") in first.result
+    stored = values(first.run)["health/findings/text_summary"]
+    assert any(b"rank 1: NaN first appeared" in one.tensor.string_val[0] for _, one in stored)
+
+
+def test_the_unclipped_norm_of_a_sharded_model_is_that_of_the_whole(outcome):
+    got = outcome("sharded_and_clipped")
+    wanted = [(step, pytest.approx(one, 1e-5)) for step, one in enumerate(got.result)]
+    assert scalars(got.run)["health/grad_norm_unclipped"] == wanted

@@ -21,6 +21,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import fastev
 from fastev.hooks import ranks
 from tests.hooks.models import TORCH, batch, mlp, sgd
+from tests.hooks.planted import Residual, adam, fit, loss_of
 
 if TORCH >= (2, 6):
     from torch.distributed.fsdp import fully_shard
@@ -211,6 +212,33 @@ def collectives_by_depth(rank, writer):
                     watcher.step()
                 found.append(used)
     return found
+
+
+@scenario
+def nan_on_rank_1(rank, writer):
+    model = nn.parallel.DistributedDataParallel(Residual())
+    optimizer = adam(model)
+
+    def loss_at(step):
+        model.module.blocks[2].fault = (lambda y: (y - 9).log()) if (rank, step) == (1, 5) else None
+        return loss_of(model, step)
+
+    with fastev.watch(model, writer, optimizer=optimizer, distributed=True) as watcher:
+        fit(model, optimizer, 8, loss_at)
+    return [(one.step, one.where[0]) for one in watcher.findings]
+
+
+@scenario_since(2, 6)
+def sharded_and_clipped(rank, writer):
+    model, norms = sharded(), []
+    optimizer = adam(model)
+    with fastev.watch(model, writer, optimizer=optimizer, every=4):
+        for step in range(6):
+            optimizer.zero_grad()
+            model(batch(2 * step + rank)).square().mean().backward()
+            norms.append(whole(nn.utils.clip_grad_norm_(model.parameters(), 1e-3)).item())
+            optimizer.step()
+    return norms
 
 
 @scenario

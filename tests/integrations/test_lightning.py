@@ -257,3 +257,15 @@ def test_pytorch_lightning_where_tensorboard_is_not_installed(tmp_path):
     assert hparams(run)[0]["lr"] == 0.1
     assert any(event.graph_def for event in events(run))
     assert (run / "hparams.yaml").exists()
+
+
+def test_the_norm_is_taken_before_lightning_clips(tmp_path):
+    class Measured(Module):
+        def on_after_backward(self):
+            norms.append(torch.cat([p.grad.flatten() for p in self.parameters()]).norm().item())
+
+    norms, logger = [], TensorBoardLogger(tmp_path)
+    fit(Measured(), logger, Watch(), gradient_clip_val=1e-3)
+    wanted = [(step, pytest.approx(one, 1e-5)) for step, one in enumerate(norms)]
+    assert len(wanted) == 8
+    assert scalars(logger.log_dir)["health/grad_norm_unclipped"] == wanted
