@@ -92,6 +92,7 @@ _PUSH_MODE = "torch.utils._python_dispatch:_push_mode"
 _no_autocast, _no_modes = _find(_NO_AUTOCAST), _find(_NO_MODES)
 _pop_mode, _push_mode = _find(_POP_MODE), _find(_PUSH_MODE)
 _modes: Callable[[], list[Any]] = (_pop_mode and _push_mode and _find(_MODES)) or list
+_any_modes = _find("torch._C:_len_torch_dispatch_stack") or _modes  # Only quicker.
 
 
 def without_autocast() -> Any:
@@ -126,7 +127,7 @@ def unobserved(work: Callable[..., _Result], *args: Any) -> _Result:
 
     Missing: the modes stay, and `why_no_module_hooks` keeps fastev out of the forward pass.
     """
-    if not (modes := _modes()):
+    if not (_any_modes() and (modes := _modes())):
         return work(*args)
     try:
         for _ in itertools.takewhile(lambda mode: not _is_torchs_own(mode), reversed(modes)):
@@ -171,7 +172,10 @@ def remove_function_mode(mode: object) -> None:
 
 def changes_of(tensor: torch.Tensor) -> int | None:
     """It rises when the tensor is changed in place. Missing: None, so a tensor is read again."""
-    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+    try:
+        return getattr(tensor, "_version", None)
+    except RuntimeError:  # It was made in inference mode.
+        return None
 
 
 # Modules

@@ -74,7 +74,8 @@ class Judge:
             return [self._with_forerunner(finding)] if news else []
         if self.nonfinite.is_broken or not math.isfinite(pulse.norm):
             return []
-        found, suspected = [], set[str]()
+        found = []
+        suspected: set[str] = set()
         for rule in self._rules if pulse.changes else self._frequent:
             # A sampled rule will give its finding again, so it can wait for a possible cause.
             finding = rule.see(pulse)

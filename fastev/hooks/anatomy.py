@@ -47,6 +47,7 @@ class Anatomy:
             self._describe(place, blocks)
         self.parts = {name: self.parts[name] for name in self.parameters}
         self._buffers.reverse()
+        self.has_buffers = bool(self._buffers)
 
     def members(self, optimizer: Optimizer | None, followed: Iterable[Optimizer]) -> Members | None:
         """None if its groups have changed since this was made."""

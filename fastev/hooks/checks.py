@@ -192,7 +192,7 @@ class Checks:
         current.grads += self._gradients.take(members, factor, current.scale)
         if anatomy.is_sharded and any(_awaits_a_sum(one.grad) for one in members.parameters):
             self._gradients.blind = "each rank has only a term of some gradients"
-        if current.buffers is None:
+        if current.buffers is None and anatomy.has_buffers:
             current.buffers = self._norms(anatomy.buffers())
         if current.weights is None and (current.sampled or meter.in_doubt):
             named = anatomy.parameters.items()  # On a device, frozen ones wait for a sample.

@@ -56,14 +56,14 @@ class Lookout:
         global _discovering
         if discovers:
             self.discovers, self._steps.consider = True, self._consider
-        _lookouts.add(self)
+        _lookouts[id(self)] = self
         _discovering |= self.discovers
         _register()
 
     def stop(self) -> None:
         global _discovering
-        _lookouts.discard(self)
-        _discovering = any(lookout.discovers for lookout in _lookouts)
+        _lookouts.pop(id(self), None)
+        _discovering = any(lookout.discovers for lookout in _lookouts.values())
         while _handles and not (_lookouts or _earlier):
             _handles.pop().remove()
 
@@ -72,7 +72,7 @@ class Lookout:
         return [*self._steps.followed, *self._strangers]
 
     def is_followed_elsewhere(self, optimizer: Optimizer) -> bool:
-        return any(one.discovers or optimizer in one._steps.followed for one in _lookouts)
+        return any(one.discovers or optimizer in one._steps.followed for one in _lookouts.values())
 
     def hear(self, optimizer: Optimizer) -> None:
         try:
@@ -112,7 +112,7 @@ class Lookout:
         return self._trainable
 
 
-_lookouts: weakref.WeakSet[Lookout] = weakref.WeakSet()
+_lookouts = weakref.WeakValueDictionary[int, Lookout]()  # Quicker to go through than a `WeakSet`.
 _handles: list[RemovableHandle] = []
 _discovering = False
 _earlier: list[Callable[..., None]] = []
@@ -139,5 +139,6 @@ def _hook(tell: Callable[..., None], optimizer: Optimizer, *arguments: Any) -> N
 def _tell(optimizer: Optimizer, *arguments: Any) -> None:
     for hook in _earlier:
         hook(optimizer, *arguments)
-    for lookout in list(_lookouts):
-        lookout.hear(optimizer)
+    for reference in _lookouts.valuerefs():
+        if lookout := reference():
+            lookout.hear(optimizer)

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-from fastev.arrays import Array, in_memory_order, is_plain, plain_floats, stored_values
+from fastev.arrays import Array, in_memory_order, is_plain, stored_values
 from fastev.kernels import cuda, device, dispatch
 from fastev.kernels.downloads import Download
 from fastev.kernels.protocol import SQUARES, DeviceValues
 from fastev.settings import forced_kernel, forces_device_kernel
 
+_dot = np.vdot  # Unlike `dot`, it takes any shape and does not warn of an overflow.
+_IS_CPU = operator.attrgetter("is_cpu")
+_OWN = (torch.Tensor, torch.nn.Parameter)
 _WIDE = (torch.float32, torch.float64)
 _SMALL = 1 << 16  # Up to this size the cost is that of the calls, and numpy's are quicker.
 _ROWS, _ROW = 256, 4096
@@ -60,12 +64,23 @@ class Meter:
         self._parcels: dict[object, Parcel] = {}
         self._host = not forces_device_kernel()
 
-    def norm(self, tensor: torch.Tensor) -> Number:
-        if self._host and (data := plain_floats(tensor)) is not None and data.size <= _SMALL:
-            data = data.ravel("K")
-            squares = float(np.vdot(data, data))
-            if _TINY < squares < math.inf:
+    def at_once(self, tensor: torch.Tensor) -> float:
+        """The norm in the usual case, with the fewest calls. It is 0 if `norm` must be asked."""
+        if type(tensor) in _OWN and tensor.dtype in _WIDE and tensor.is_cpu and self._host:
+            try:
+                if tensor.data_ptr() <= 8 * tensor.storage_offset():  # As in `has_memory`.
+                    return 0.0
+                data = tensor.numpy(force=True)
+            except (TypeError, RuntimeError):  # It is sparse, nested or the like.
+                return 0.0
+            if data.size <= _SMALL and _TINY < (squares := float(_dot(data, data))) < math.inf:
                 return math.sqrt(squares)
+        return 0.0
+
+    def norm(self, tensor: torch.Tensor) -> Number:
+        return self.at_once(tensor) or self._norm(tensor)
+
+    def _norm(self, tensor: torch.Tensor) -> Number:
         if not is_plain(tensor):
             tensor = _plain(tensor)
         elif tensor.requires_grad:
@@ -87,8 +102,8 @@ class Meter:
 
     def norms(self, tensors: Sequence[torch.Tensor]) -> list[Number]:
         """On a device with a kernel of ours, in a few launches for all."""
-        if self._host and all(tensor.is_cpu for tensor in tensors):
-            return list(map(self.norm, tensors))
+        if self._host and all(map(_IS_CPU, tensors)):
+            return [self.at_once(tensor) or self._norm(tensor) for tensor in tensors]
         plain, forced = [t.detach() if is_plain(t) else _plain(t) for t in tensors], forced_kernel()
         away = [at for at, tensor in enumerate(plain) if dispatch.stays_on_device(tensor, forced)]
         found: dict[int, Number] = {}

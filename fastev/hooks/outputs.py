@@ -102,13 +102,17 @@ class Outputs:
         try:
             if not isinstance(output, torch.Tensor):
                 output = _first(output)
-            if output is None or not _is_measurable(output):
+            if output is None:
                 return
             (last, changes, given), now = self._last, changes_of(output)
             last = last and last()
             if last is output and changes == now is not None:
                 return
-            norm = self._meter.norm(output)
+            norm: Number = self._meter.at_once(output)
+            if not norm:
+                if not _is_measurable(output):
+                    return
+                norm = self._meter.norm(output)
             if type(norm) is float and norm < math.inf:
                 given = None
             elif (first := _first(args)) is None or not _is_measurable(first):
