@@ -91,17 +91,25 @@ def install_and_log(requirement, folder):
     command = python.with_name("fastev")
     subprocess.run([command, "export", folder / "run", "-o", folder / "a.csv"], check=True)
     assert (folder / "a.csv").read_text().endswith(",0.5\n")
+    report = [command, "report", folder / "run"]
+    assert "No findings in its losses" in subprocess.check_output(report, text=True)
+    page = [*report, "--html", folder / "a.html"]
+    assert ".[report]" in subprocess.run(page, capture_output=True, text=True).stderr
     parquet = [command, "export", folder / "run", "-o", folder / "a.parquet"]
     assert ".[tables]" in subprocess.run(parquet, capture_output=True, text=True).stderr
     bench = subprocess.run([python, "-I", "-m", "fastev", "bench"], capture_output=True, text=True)
     assert ".[bench]" in bench.stderr
+    with_extra = f"fastev[report] @ {requirement}"
+    subprocess.run([*UV, "pip", "install", "--python", python, with_extra], check=True)
+    subprocess.run(page, check=True)
+    assert '"tag":"loss"' in (folder / "a.html").read_text()
 
 
 def test_the_wheel_installs_and_logs(repository, tmp_path):
     subprocess.run([*UV, "build", "--wheel", "--out-dir", tmp_path, repository], check=True)
     [wheel] = tmp_path.glob("*-py3-none-any.whl")
     assert "fastev/py.typed" in zipfile.ZipFile(wheel).namelist()
-    install_and_log(wheel, tmp_path)
+    install_and_log(wheel.as_uri(), tmp_path)
 
 
 def test_a_git_url_installs_and_logs(repository, tmp_path):
