@@ -83,5 +83,5 @@ def require(module: str, extra: str, feature: str) -> Any:
     except ModuleNotFoundError as error:
         raise ImportError(
             f"{feature} needs {module}, which comes with fastev's `{extra}` extra: "
-            f'run `pip install ".[{extra}]"` in your clone of fastev'
+            f'install fastev again with it, as by `pip install ".[{extra}]"` in a clone'
         ) from error

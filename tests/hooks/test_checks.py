@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import fastev
+from fastev.kernels.downloads import Download
 from tests.hooks.models import batch, flat, hook_count, norm, said, steps
 from tests.hooks.planted import Residual, adam, faulty, fit, loss_of
 from tests.readers import scalars
@@ -206,6 +207,26 @@ def test_an_incident_writes_the_steps_before_it_and_logs_the_next_in_full(writer
         found = scalars(run)[f"health/before/{tag}"]
         assert found == [(step, pytest.approx(wanted[step], 1e-4)) for step in range(19, 51)]
     assert steps(run)["grads/head.weight"] == steps(run)["activations/blocks.2"] == [0, 51]
+
+
+def test_a_slow_device_is_not_waited_for_and_the_step_is_still_right(writer, recwarn, monkeypatch):
+    monkeypatch.setenv("FASTEV_KERNEL", "torch")
+    model, told = Encoder(), []
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with fastev.watch(model, writer, optimizer=optimizer, every=None, on_finding=told.append):
+        fit(model, optimizer, 1)  # The kernel's first use is checked, which waits.
+        with monkeypatch.context() as slow, torch.profiler.profile() as profile:
+            slow.setattr(Download, "has_landed", lambda self: False)
+            slow.setattr(Download, "wait", None)
+            fit(model, optimizer, 9, lambda n: loss_of(model, n) * (np.nan if n == 4 else 1))
+        assert not told
+        fit(model, optimizer, 2)
+        assert [(one.kind, one.step) for one in told] == [("nonfinite", 5)]
+    assert len(said(recwarn)) == 1
+    waits = {"aten::_local_scalar_dense", "aten::nonzero", "aten::is_nonzero"}
+    used = {event.name for event in profile.events() if not event.cpu_parent}
+    assert "aten::linalg_vector_norm" in used
+    assert not used & {"aten::item", *waits}
 
 
 def test_a_noisy_run_stays_small(writer, run, recwarn):

@@ -114,7 +114,8 @@ class Training:
         self.optimizer.zero_grad()
         with FlopCounterMode(display=False) if self.style == "mode" else contextlib.nullcontext():
             self.scaler.scale(self.call(batch(self.number)).sum()).backward()
-        nn.utils.clip_grad_norm_(self.model.parameters(), 1e30)
+        if self.style == "scaled":
+            nn.utils.clip_grad_norm_(self.model.parameters(), 1e30)
 
     def step(self):
         if self.style == "closure":

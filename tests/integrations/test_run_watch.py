@@ -82,7 +82,7 @@ def test_it_prints_findings_as_they_come_and_at_the_end_where_the_run_is(watched
     [run] = runs_under(root / "broken/runs")
     compiled, finding, last = said(done)
     assert "as happens under torch.compile" in compiled
-    assert finding.startswith("fastev: step 0: Infinity first appeared in the output of 3")
+    assert finding.startswith("fastev: step 0: Infinity first appeared in the output of layer 3")
     assert done.stderr.index(finding) < done.stderr.index("finished step 1")
     assert last.endswith(f"fastev report {run.relative_to(root)}")
     assert done.stderr.endswith(last + "\n")

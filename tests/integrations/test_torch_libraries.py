@@ -95,5 +95,5 @@ def test_the_wrappers_of_pytorch_optimizer(tmp_path, name, auto):
             else:
                 optimizer.step()
             optimizer.zero_grad()
-    assert list(steps(tmp_path).values()) == [[0, 2, 4]] * 14
+    assert list(steps(tmp_path).values()) == [[0, 2, 4]] * 15
     assert_holds(logged(tmp_path)["weights/0.weight", 0], twin[0].weight)

@@ -232,12 +232,12 @@ def test_watch_does_not_wait_for_a_device(tmp_path, fake_cuda, recwarn):
     model = nn.Sequential(*(nn.ReLU() for _ in range(20)))
     model.weight = nn.Parameter(torch.empty(300, 300, device="cuda"), requires_grad=False)
     model.weight.grad = torch.empty(300, 300, device="cuda")
-    with SummaryWriter(tmp_path) as writer, fastev.watch(model, writer) as watcher:
+    with SummaryWriter(tmp_path) as writer, fastev.watch(model, writer, checks=False) as watcher:
         model(torch.empty(50, device="cuda"))
         watcher.step()
     assert not [str(w.message) for w in recwarn if "NaN" not in str(w.message)]
     assert len(fake_cuda) == 3  # Activations, weights and gradients.
-    assert len([tag for tag in values(tmp_path) if not tag.startswith("health")]) == 22
+    assert len([tag for tag in values(tmp_path) if not tag.startswith(("health", "custom"))]) == 23
 
 
 def test_logging_inside_a_graph_capture_is_skipped(tmp_path, monkeypatch):

@@ -74,7 +74,7 @@ def test_a_model_of_mixed_weights_gets_the_buckets_that_numpy_gives(
             pytest.warns(UserWarning, match="infinite"),
             SummaryWriter(tmp_path / kernel) as writer,
         ):
-            fastev.watch(model, writer, activations=False).step()
+            fastev.watch(model, writer, activations=False, checks=False).step()
     found, wanted = logged(tmp_path / "triton"), logged(tmp_path / "numpy")
     assert len(found) == len(model)
     for (tag, step), proto in wanted.items():
