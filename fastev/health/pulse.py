@@ -24,7 +24,9 @@ class Part(NamedTuple):
 
     @property
     def is_matrix(self) -> bool:
-        return sum(length > 1 for length in self.shape) > 1 and not self.is_table
+        """A leading axis of 1 is for broadcasting over a batch, as in a table of positions."""
+        wide = sum(length > 1 for length in self.shape) > 1
+        return wide and self.shape[0] > 1 and not self.is_table
 
 
 class Call(NamedTuple):

@@ -155,6 +155,8 @@ class Checks:
 
     def done(self, optimizer: Optimizer) -> None:
         if (current := self._current) and current.sample and current.sound:
+            if isinstance(optimizer, torch.optim.LBFGS):
+                return  # Its step is a whole search, which may rightly go far, or nowhere.
             current.sample.after_step(self._members(current, optimizer))
 
     def end(self) -> None:

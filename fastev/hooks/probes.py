@@ -22,14 +22,20 @@ from fastev.hooks.selection import ROOT_NAME, is_activation
 from fastev.hooks.tap import Tap, spellings
 from fastev.torch_internals import without_autocast
 
-_CURVES = spellings("relu", "relu6", "tanh", "sigmoid")
-_RECURRENT = {torch.rnn_relu: "relu", torch.rnn_tanh: "tanh", torch.gru: "tanh", torch.lstm: "tanh"}
+_SMOOTH = spellings("gelu", "silu")
+_CURVES = spellings("relu", "relu6", "tanh", "sigmoid") | _SMOOTH
+_GATED = spellings("gru", "lstm", "gru_cell", "lstm_cell")
+_RECURRENT = {
+    **dict.fromkeys(spellings("rnn_relu", "rnn_relu_cell"), "relu"),
+    **dict.fromkeys([*spellings("rnn_tanh", "rnn_tanh_cell"), *_GATED], "tanh"),
+}
 _CONVOLUTIONS = spellings(*(f"{kind}{n}d" for kind in ("conv", "conv_transpose") for n in "123"))
 _PRODUCTS = spellings("matmul", "bmm", "baddbmm", "einsum", "__matmul__")
 _SOFTMAX = spellings("softmax")
 _PLAIN = (nn.ReLU, nn.ReLU6, nn.Tanh, nn.Sigmoid)
 LEAST_UNITS, _MOST_ROWS, _MOST_SITES, _MOST_CALLS = 8, 1024, 512, 16
 _QUERIES, _KEYS, _MASKED = 16, 512, -9e3
+_GATE_ROWS, _FAINT = 32, 1e-3
 
 
 @dataclasses.dataclass
@@ -63,14 +69,14 @@ class Probes:
 
     def _hear(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         output = result[0] if type(result) is tuple and result else result
-        if not isinstance(output, torch.Tensor):
-            return
+        if not isinstance(output, torch.Tensor) or not output.numel():
+            return  # An expert that is given no rows is not in use.
         self._note_parameters(func, (*args, *kwargs.values()), output)
         self._multiplied |= func in _PRODUCTS
         probe = _PROBES.get(func)
         if not probe or is_packed(output) or output.is_nested or not has_memory(output):
             return
-        if output.numel() and len(self.found.units) + len(self.found.attention) < _MOST_SITES:
+        if len(self.found.units) + len(self.found.attention) < _MOST_SITES:
             with contextlib.suppress(Unmeasured), without_autocast():
                 probe(self, func, args, kwargs, output)
 
@@ -92,10 +98,11 @@ class Probes:
         if not output.requires_grad or output.dim() < 2 or not self._layer:
             return  # There is nothing before it to learn.
         place, innermost = self.tap.caller()
-        if place is None or (is_activation(innermost) and not isinstance(innermost, _PLAIN)):
+        whole = func in _SMOOTH or isinstance(innermost, _PLAIN)
+        if place is None or (is_activation(innermost) and not whole):
             return  # It is a part of another curve, as tanh is of GELU.
         curve = _RECURRENT.get(func) or _CURVES[func].removesuffix("6")
-        if func in _RECURRENT or isinstance(place.module, _PLAIN):
+        if func in _RECURRENT or is_activation(place.module):
             name = place.path or ROOT_NAME
             where = name, self._layer
         else:
@@ -106,8 +113,14 @@ class Probes:
         values = output.detach().movedim(1 if self._convolved else -1, -1)
         if call >= _MOST_CALLS or values.shape[-1] < LEAST_UNITS:
             return
-        inputs, shares = unit_shares(curve, values)
         name += f"#{call}" * bool(call)
+        if func in _GATED and len(args) > 3:
+            self._add_units("sigmoid", f"the gates of {name}", where, _gates(args))
+        self._add_units(curve, name, where, values)
+
+    def _add_units(self, curve: str, name: str, where: Any, values: torch.Tensor) -> None:
+        inputs, shares = unit_shares(curve, values)
+        curve = "relu" if curve in _SMOOTH.values() else curve
         self._waiting.append(Units(curve, name, where, inputs, self._meter.copy(shares)))  # type: ignore[arg-type]
 
     def _softmax(self, func: Any, args: Any, kwargs: Any, output: torch.Tensor) -> None:
@@ -157,10 +170,22 @@ class Probes:
             self.found.attention.append(Attention(where, self._meter.copy(spreads)))  # type: ignore[arg-type]
 
 
+def _gates(args: Any) -> torch.Tensor:
+    """Those of a recurrent layer as its input alone would set them, since they are out of sight."""
+    weight = args[3] if isinstance(args[3], list | tuple) else args[2]  # A packed input has two.
+    weight = weight if isinstance(weight, torch.Tensor) else weight[0]
+    rows = args[0].detach().flatten(0, -2)
+    rows = rows[:: math.ceil(len(rows) / _GATE_ROWS)]
+    return (rows.float() @ weight.detach().float().T).sigmoid()
+
+
 def unit_shares(curve: str, values: torch.Tensor) -> tuple[int, torch.Tensor]:
     """The `inputs` and `shares` of `Units`, which are along the last axis."""
+    axes = list(range(values.dim() - 1))
     if curve == "relu":
-        shares = values.amax(list(range(values.dim() - 1))).ne(0)
+        shares = values.amax(axes).ne(0)
+    elif curve in _SMOOTH.values():  # It has stopped firing only far out on its tail.
+        shares = (values.amax(axes) > 0) | (values.amin(axes) < -_FAINT)
     else:
         values = values.flatten(0, -2)
         values = values[:: math.ceil(len(values) / _MOST_ROWS)].float()

@@ -1,7 +1,10 @@
 import pytest
 import torch
 
+import fastev
 from fastev import SummaryWriter
+from tests.hooks.models import said
+from tests.hooks.planted import adam, fit
 
 
 @pytest.fixture(autouse=True)
@@ -36,3 +39,18 @@ def either_path(request, monkeypatch):
     """The torch kernel sends CPU tensors the way that a device's go."""
     if request.param == "device":
         monkeypatch.setenv("FASTEV_KERNEL", "torch")
+
+
+@pytest.fixture
+def found(writer, recwarn):
+    """Trains a model under `watch`, and gives its findings. Each must have been one warning."""
+
+    def run(model, steps, loss_at=None, optimizer=None, clip=None, **options):
+        optimizer = optimizer or adam(model)
+        with fastev.watch(model, writer, optimizer=optimizer, **options) as watcher:
+            fit(model, optimizer, steps, loss_at, clip)
+        writer.close()
+        assert said(recwarn) == [f"fastev: {finding}" for finding in watcher.findings]
+        return watcher.findings
+
+    return run

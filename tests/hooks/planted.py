@@ -59,3 +59,14 @@ def faulty(model, block, when, fault):
         return loss_of(model, step)
 
     return loss_at
+
+
+def stack(curve, depth=3, width=32, bias=True):
+    torch.manual_seed(0)
+    sizes = [6] + [width] * depth
+    pairs = [(nn.Linear(n, width, bias), curve()) for n in sizes[:-1]]
+    return nn.Sequential(*(one for pair in pairs for one in pair), nn.Linear(width, 2))
+
+
+def brief(findings):
+    return [(finding.kind, finding.step, finding.where[0]) for finding in findings]

@@ -213,8 +213,9 @@ def test_a_slow_device_is_not_waited_for_and_the_step_is_still_right(writer, rec
     monkeypatch.setenv("FASTEV_KERNEL", "torch")
     model, told = Encoder(), []
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-    with fastev.watch(model, writer, optimizer=optimizer, every=None, on_finding=told.append):
+    with fastev.watch(model, writer, optimizer=optimizer, on_finding=told.append):
         fit(model, optimizer, 1)  # The kernel's first use is checked, which waits.
+        writer.flush()
         with monkeypatch.context() as slow, torch.profiler.profile() as profile:
             slow.setattr(Download, "has_landed", lambda self: False)
             slow.setattr(Download, "wait", None)

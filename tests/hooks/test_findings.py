@@ -11,40 +11,14 @@ from torch import nn
 
 import fastev
 from tests.hooks.models import batch, said
-from tests.hooks.planted import Residual, adam, faulty, fit, loss_of
+from tests.hooks.planted import Residual, adam, brief, faulty, fit, loss_of, stack
 from tests.readers import values
 
 pytestmark = pytest.mark.usefixtures("either_path")
 
 
-@pytest.fixture
-def found(writer, recwarn):
-    """Trains a model under `watch`, and gives its findings. Each must have been one warning."""
-
-    def run(model, steps, loss_at=None, optimizer=None, clip=None, **options):
-        optimizer = optimizer or adam(model)
-        with fastev.watch(model, writer, optimizer=optimizer, **options) as watcher:
-            fit(model, optimizer, steps, loss_at, clip)
-        writer.close()
-        assert said(recwarn) == [f"fastev: {finding}" for finding in watcher.findings]
-        return watcher.findings
-
-    return run
-
-
-def brief(findings):
-    return [(finding.kind, finding.step, finding.where[0]) for finding in findings]
-
-
 def texts(run, tag):
     return [(step, one.tensor.string_val[0].decode()) for step, one in values(run)[tag]]
-
-
-def stack(curve, depth=3, width=32, bias=True):
-    torch.manual_seed(0)
-    sizes = [6] + [width] * depth
-    pairs = [(nn.Linear(n, width, bias), curve()) for n in sizes[:-1]]
-    return nn.Sequential(*(one for pair in pairs for one in pair), nn.Linear(width, 2))
 
 
 def test_a_healthy_run_has_none(found):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 
 from fastev.health.findings import Finding
-from fastev.health.pulse import Pulse
+from fastev.health.pulse import Pulse, total
 from fastev.health.rules import depth
 from fastev.health.rules.rule import Rule, Streak, named
 
@@ -13,6 +13,8 @@ GROWTH, HUGE = 1e3, 1e3
 """Both are needed, since what starts tiny grows as much on its way to an ordinary size."""
 MIDWAY = 1e5
 """For activations that a final norm brings down again. A language model's reach thousands."""
+TARGETS = 10
+"""Large targets show in the first gradient, and outputs may grow to so many times its norm."""
 SAMPLES, START = 2, 3
 
 
@@ -26,27 +28,37 @@ class Exploding(Rule):
         self._streak = Streak()
         self._norms: list[float] = []
         self._first: dict[str, float] = {}
+        self._early = True
 
     def see(self, pulse: Pulse) -> Finding | None:
-        seen = self._with_time(pulse) or _of_activations(pulse) or _of_gradients(pulse)
+        seen = self._with_time(pulse) or self._with_depth(pulse)
         length = self._streak.note(seen, pulse.step)
+        self._early &= bool(seen) or pulse.age < START
         # A spike is over in a step or two, so growth with time must last longer than that.
         wanted = SAMPLES if pulse.age < SAMPLES else 2 * SAMPLES
         self.curious = 0 < length < wanted
         return self.finding(self._streak.since, *seen) if seen and length >= wanted else None
 
+    def _with_depth(self, pulse: Pulse) -> tuple[list[str], str] | None:
+        """It is put down to how the weights start, so it must be there from the start."""
+        return (_of_activations(pulse) or _of_gradients(pulse)) if self._early else None
+
     def _with_time(self, pulse: Pulse) -> tuple[list[str], str] | None:
         cure = "Lower the learning rate, and look for a loss that has no lower bound."
         sizes = {call.layer: call.rms for call in depth.outputs(pulse)}
         self._first = sizes | self._first
-        if grown := [one for one in sizes if sizes[one] > max(GROWTH * self._first[one], HUGE)]:
+        huge = max([HUGE, *(TARGETS * norm for norm in self._norms[:1])])
+        if grown := [one for one in sizes if sizes[one] > max(GROWTH * self._first[one], huge)]:
             return grown, (
                 f"activations explode: the RMS of {named(grown[0])}'s output has gone from "
                 f"{self._first[grown[0]]:.3g} to {sizes[grown[0]]:.3g}. {cure}"
             )
         if len(self._norms) < START:
             self._norms += [pulse.norm] * bool(pulse.norm)
-        elif pulse.norm > max(GROWTH * (start := statistics.median(self._norms)), HUGE):
+            return None
+        # Gradients grow with the network's gain, which large targets raise as far as their size.
+        start = statistics.median(self._norms)
+        if pulse.norm > max(GROWTH * start, HUGE, start * start):
             layers = pulse.grads_by_layer()
             leading = max(layers, key=layers.__getitem__)
             return [leading], (
@@ -60,20 +72,20 @@ def _of_activations(pulse: Pulse) -> tuple[list[str], str] | None:
     if not (calls := depth.outputs(pulse)):
         return None
     first, peak = calls[0], max(calls, key=lambda call: call.rms)
-    base = max(first.rms, HUGE / GROWTH)
+    # The first layer may be deep itself, as a recurrent one is, so its input counts too.
+    given = min(first.norm, total(pulse.inputs) or first.norm) / first.size**0.5
+    base = max(given, HUGE / GROWTH)
     if calls[-1].rms <= GROWTH * base and peak.rms <= MIDWAY * base:
         return None
     swollen = next(call for call in calls if call.rms > GROWTH**0.5 * base)
     return [swollen.layer, peak.layer], (
-        f"activations explode with depth: their RMS is {first.rms:.3g} after {named(first.layer)}, "
-        f"{swollen.rms:.3g} after {named(swollen.layer)} and {peak.rms:.3g} after "
-        f"{named(peak.layer)}. The weights start too large: use an initialisation that keeps the "
-        "variance, or normalise."
+        f"activations explode with depth: their RMS is {depth.course(first, swollen, peak)}. The "
+        "weights start too large: use an initialisation that keeps the variance, or normalise."
     )
 
 
 def _of_gradients(pulse: Pulse) -> tuple[list[str], str] | None:
-    found = depth.ends(pulse)
+    found = depth.ends(pulse, 2)
     if not (found and found.back and found.front > max(GROWTH * found.back, HUGE)):
         return None
     return [found.first], (

@@ -31,7 +31,8 @@ class LostUpdates(Rule):
             for name, change in pulse.changes.items()
             if change.lost is not None and pulse.parts[name].is_matrix
         }
-        if not shares:
+        narrow = {name: lost for name, lost in shares.items() if pulse.parts[name].dtype in NARROW}
+        if not (shares := narrow or shares):
             return None
         # Steps that once took hold and no longer do are those of a run that has converged.
         self._moved.update(name for name, lost in shares.items() if lost < SHARE / 2)

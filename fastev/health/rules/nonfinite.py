@@ -27,6 +27,9 @@ class Nonfinite(Rule):
         weights, buffers = self._spoilt(pulse.weights), self._spoilt(pulse.buffers)
         odd = [call for call in pulse.calls if not math.isfinite(call.norm)]
         graded = math.isfinite(pulse.norm)
+        if buffers and graded and not odd:  # One that starts as NaN stands for "no value yet".
+            self._excused.update(set(buffers) - self._finite - pulse.running)
+            buffers = self._spoilt(pulse.buffers)
         # A NaN that no gradient shows counts if it reaches the end of a pass, where the loss is.
         last = pulse.calls[-1].layer if odd else None
         escaped = any(math.isnan(call.norm) and call.layer == last for call in odd)
@@ -83,7 +86,7 @@ class Nonfinite(Rule):
                 pulse.step,
                 [INPUT, first.layer],
                 f"{_what(sum(inputs))} was in the model's input, and reached the output of "
-                f"{named(first.layer)}. Check this batch, and any division or logarithm that "
+                f"{_named(pulse, first)}. Check this batch, and any division or logarithm that "
                 "prepares it.",
             )
         return self._in_forward(pulse, first)
@@ -108,7 +111,7 @@ class Nonfinite(Rule):
                 pulse.step,
                 [call.layer],
                 f"{_what(call.norm)} first appeared in the output of "
-                f"{named(call.layer)}{checked}. Look there for an overflow, a division by 0, the "
+                f"{_named(pulse, call)}{checked}. Look there for an overflow, a division by 0, the "
                 "log or root of a number that is not positive, or a softmax over a row that is "
                 "all masked.",
             )
@@ -144,6 +147,13 @@ class Nonfinite(Rule):
                 else "The forward pass was not checked, so it may have begun there."
             ),
         )
+
+
+def _named(pulse: Pulse, call: Call) -> str:
+    """The model's own call goes by the name "output", unless one of its layers does."""
+    layers = {part.layer for part in pulse.parts.values()}
+    is_model = call.layer.strip("()") == "output" and call.layer not in layers
+    return "the model" if is_model else named(call.layer)
 
 
 def _what(norm: float) -> str:

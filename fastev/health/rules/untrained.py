@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from fastev.health.findings import Finding
 from fastev.health.pulse import Pulse
 from fastev.health.rules.rule import Rule, grouped
@@ -9,7 +11,10 @@ from fastev.health.rules.rule import Rule, grouped
 UNHELD = 2
 """In how many samples a parameter must have had a gradient, and not have changed."""
 CALLED, UNCALLED, AT_THE_END = 16, 256, 32
-"""How many steps it may go without any. One that is not called may be an expert that sits out."""
+"""How many steps it may go without any. One that is not called may be an expert that sits out, and
+one that gets zeros may wait for a reward, or for its term of the loss to be switched on."""
+SETTLED = 4
+"""By this age, what starts at zero lets gradients pass."""
 _STOP_GRADIENTS = "dead_units", "underflow", "vanishing", "saturated", "large_updates", "exploding"
 
 
@@ -23,6 +28,7 @@ class Untrained(Rule):
         self._since: dict[str, tuple[int, int, float]] = {}  # The step, age and digest.
         self._unheld: dict[str, int] = {}
         self._told: set[str] = set()
+        self._sat_out: set[str] = set()  # Which have had no gradient at some sample.
         self._last: Pulse | None = None
         self._idle: list[str] = []
 
@@ -36,6 +42,8 @@ class Untrained(Rule):
         for name, change in pulse.changes.items():
             since = self._since.get(name)
             decays = change.stepped and name not in self._graded
+            if since and pulse.age >= SETTLED and not pulse.grads.get(name):
+                self._sat_out.add(name)
             if not pulse.parts[name].trainable:
                 self._since.pop(name, None)
             elif since is None or (since[2] != change.digest and not decays):
@@ -46,9 +54,7 @@ class Untrained(Rule):
                 self._unheld[name] += change.orphaned
                 if self._unheld[name] >= UNHELD:
                     unheld.append(name)
-            elif name not in self._graded and (
-                name not in self._zero or pulse.parts[name].is_matrix
-            ):
+            elif name not in self._graded:
                 self._idle.append(name)
         if unheld:
             self.causes = ()
@@ -66,13 +72,15 @@ class Untrained(Rule):
     def _without_gradients(self, patience: int) -> Finding | None:
         if not (pulse := self._last) or not self._idle:
             return None
+        cut_off = pulse.used - self._zero
         names = [
             name
             for name in self._idle
             if name not in self._graded
-            and pulse.age - self._since[name][1] >= (CALLED if name in pulse.used else patience)
+            and pulse.age - self._since[name][1] >= (CALLED if name in cut_off else patience)
         ]
-        if not (names and self._graded):  # With no gradient at all, the watcher says why.
+        # With no gradient at all, the watcher says why.
+        if not (names and (self._graded or self._zero) and (names := self._odd(names, pulse))):
             return None
         steps, self.causes = pulse.age - self._since[names[0]][1], _STOP_GRADIENTS
         return self._tell(
@@ -80,11 +88,27 @@ class Untrained(Rule):
             f"{{}} {{have}} had no gradient in {steps} steps, so {{they}} {{are}} not trained. "
             + (
                 "The forward pass uses {them}: look for a detach(), .data, .item() or no_grad on "
-                "the way to the loss, an output that is dropped, or a factor of 0."
+                "the way to the loss, an output that is dropped, a factor of 0, or a function "
+                "with no slope, such as round() or a final ReLU."
                 if names[0] in pulse.used
                 else "Check that the forward pass uses {them}, or freeze {them}."
             ),
         )
+
+    def _odd(self, names: list[str], pulse: Pulse) -> list[str]:
+        """Leave out an expert whose like take turns, and a needless part of a layer that learns."""
+        parts = pulse.parts
+        matrices = [name for name, part in parts.items() if part.is_matrix]
+        learning = {parts[name].module for name in matrices if name in self._graded}
+        stuck = {parts[name].module for name in matrices} - learning
+        in_turns = set(map(_family, self._sat_out & self._graded))
+        return [
+            name
+            for name in names
+            if (name in pulse.used or _family(name) not in in_turns)
+            and (name not in self._zero or parts[name].module in stuck)
+            and not (name.endswith("bias") and parts[name].module in learning)
+        ]
 
     def _tell(self, names: list[str], template: str) -> Finding:
         assert self._last is not None
@@ -98,3 +122,7 @@ class Untrained(Rule):
         words = dict(zip(("s", "are", "they", "them", "have"), one, strict=True))
         text = template.format(grouped(names, self._last.parts), **words)
         return self.finding(min(self._since[name][0] for name in names), names, text)
+
+
+def _family(name: str) -> str:
+    return re.sub(r"\d+", "", name)

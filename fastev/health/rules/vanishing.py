@@ -8,6 +8,8 @@ from fastev.health.rules import depth
 from fastev.health.rules.rule import Rule, Streak, named
 
 GRADIENTS, ACTIVATIONS, WITH_TIME = 1e-3, 1e-5, 1e-4
+ON_THE_WAY, LEAST_MATRICES = 0.1, 4
+"""One cliff, with level ground before it, is a head or a gate that starts near zero on purpose."""
 SAMPLES, FROM_AGE = 3, 16
 """What starts at or near zero on purpose has grown by then."""
 
@@ -43,8 +45,8 @@ class Vanishing(Rule):
 
 
 def _of_gradients(pulse: Pulse) -> tuple[list[str], str] | None:
-    found = depth.ends(pulse)
-    if not (found and 0 < found.front < GRADIENTS * found.back):
+    found = depth.ends(pulse, LEAST_MATRICES)
+    if not (found and 0 < found.front < min(GRADIENTS * found.back, ON_THE_WAY * found.middle)):
         return None
     return [found.first], (
         f"gradients vanish with depth: their norm is {found.back:.3g} near {named(found.last)}, "
@@ -60,8 +62,6 @@ def _of_activations(pulse: Pulse) -> tuple[list[str], str] | None:
         return None
     faint = next(call for call in calls if call.rms < ACTIVATIONS**0.5 * calls[0].rms)
     return [faint.layer, late[-1].layer], (
-        f"activations vanish with depth: their RMS is {calls[0].rms:.3g} after "
-        f"{named(calls[0].layer)}, {faint.rms:.3g} after {named(faint.layer)} and "
-        f"{late[-1].rms:.3g} after {named(late[-1].layer)}. The weights start too small: use an "
-        "initialisation that keeps the variance, or normalise."
+        f"activations vanish with depth: their RMS is {depth.course(calls[0], faint, late[-1])}. "
+        "The weights start too small: use an initialisation that keeps the variance, or normalise."
     )
