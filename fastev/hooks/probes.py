@@ -174,7 +174,7 @@ def _gates(args: Any) -> torch.Tensor:
     """Those of a recurrent layer as its input alone would set them, since they are out of sight."""
     weight = args[3] if isinstance(args[3], list | tuple) else args[2]  # A packed input has two.
     weight = weight if isinstance(weight, torch.Tensor) else weight[0]
-    rows = args[0].detach().flatten(0, -2)
+    rows: torch.Tensor = args[0].detach().flatten(0, -2)
     rows = rows[:: math.ceil(len(rows) / _GATE_ROWS)]
     return (rows.float() @ weight.detach().float().T).sigmoid()
 
