@@ -92,10 +92,11 @@ class Subclass(SGD):
         super().step()
 
 
-def reference(count):
-    """What plain SGD sees at each step."""
+def reference(count, compiled):
+    """What plain SGD sees at each step. In torch 2.4, a compiled step rounds differently."""
     twin, seen = mlp(), []
     twins = sgd(twin)
+    advance = torch.compile(lambda: twins.step(), backend="eager") if compiled else twins.step
     for step in range(count):
         twins.zero_grad()
         twin(batch(step)).square().mean().backward()
@@ -103,12 +104,12 @@ def reference(count):
         for name, parameter in twin.named_parameters():
             seen[-1][f"weights/{name}"] = parameter.detach().clone()
             seen[-1][f"grads/{name}"] = parameter.grad.clone()
-        twins.step()
+        advance()
     return seen
 
 
-def assert_as_plain_sgd(run, wanted):
-    found, seen = logged(run), reference(max(wanted) + 1)
+def assert_as_plain_sgd(run, wanted, compiled=False):
+    found, seen = logged(run), reference(max(wanted) + 1, compiled)
     for tag in seen[0]:
         assert steps(run)[tag] == list(wanted)
         for step in wanted:
@@ -298,7 +299,7 @@ def test_a_compiled_step(writer, run, auto, kind):
             model(batch(step)).square().mean().backward()
             compiled()
     writer.close()
-    assert_as_plain_sgd(run, [0, 2, 4])
+    assert_as_plain_sgd(run, [0, 2, 4], compiled=True)
 
 
 @pytest.mark.parametrize("auto", [False, True])

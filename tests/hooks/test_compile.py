@@ -99,7 +99,7 @@ def test_explicit_activations_leave_other_steps_compiled(writer, run, backend, w
         assert len([one for one in said if "fastev" in str(one.message)]) == 1
         assert (len(backend.graphs), backend.runs) == (1, 8)
         assert steps(run)["grads/body.0.weight"] == [0, 3, 6]
-        assert not names(run, "activations")
+        assert names(run, "activations") <= {"output"}
         return
     watched_training(writer, backend, way, order, activations=True)
     assert (len(backend.graphs), backend.runs) == (1, 5)

@@ -41,6 +41,9 @@ WRAPPERS = re.compile(r"_orig_mod\.|\._checkpoint_wrapped_module")
 def lacking(request):
     with fastev_without(request.param, FILE) as package:
         yield package
+    # torch 2.4's compiler notes the modules that it has traced here, and fails on another copy.
+    for name in [name for name in globals() if name.startswith("__import_fastev")]:
+        del globals()[name]
 
 
 def assert_right_or_explained(run, wanted, warnings):
