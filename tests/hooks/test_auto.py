@@ -93,7 +93,7 @@ class Subclass(SGD):
 
 
 def reference(count, compiled):
-    """What plain SGD sees at each step. In torch 2.4, a compiled step rounds differently."""
+    """What plain SGD sees at each step. In older torches, a compiled step rounds differently."""
     twin, seen = mlp(), []
     twins = sgd(twin)
     advance = torch.compile(lambda: twins.step(), backend="eager") if compiled else twins.step

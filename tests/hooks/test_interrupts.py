@@ -78,7 +78,7 @@ def torchs_state():
         torch.is_grad_enabled(),
         torch.is_autocast_enabled("cpu"),
         _get_current_dispatch_mode_stack(),
-        repr(torch._C._dispatch_tls_local_exclude_set()),  # It has no `==` in torch 2.4.
+        repr(torch._C._dispatch_tls_local_exclude_set()),  # Older ones have no `==`.
         # A forward pass that Ctrl-C ends fires no hook, so these last until the next one.
         (stance, _get_current_function_mode_stack()),
     )
