@@ -9,7 +9,10 @@ from fastev.kernels import cpu
 os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    # Which kernel a test or its fixtures get must not depend on what was counted before.
+    cpu._compiled, cpu._may_load = None, False
     if item.get_closest_marker("gpu"):
         import torch
 
@@ -23,13 +26,6 @@ def no_unexpected_warning():
     with warnings.catch_warnings(record=True) as caught:
         yield
     assert [str(each.message) for each in caught if each.filename == "fastev"] == []
-
-
-@pytest.fixture(autouse=True)
-def no_unasked_jit(monkeypatch):
-    """Which kernel a test gets must not depend on how much the tests before it have counted."""
-    monkeypatch.setattr(cpu, "_compiled", None)
-    monkeypatch.setattr(cpu, "_may_load", False)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

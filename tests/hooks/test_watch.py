@@ -154,11 +154,9 @@ def test_hooks_exist_only_on_logged_steps_and_close_removes_them(writer, run):
         counts.append(hook_count(model))
         train(model, optimizer, 1)
     assert [count > 0 for count in counts] == [True, False, False] * 2
-    gc.collect()  # Another test's watcher may be open, on a model that is no longer used.
     watcher.close()
     watcher.close()
     assert hook_count(model, optimizer) == 0
-    assert not hasattr(torch.amp.GradScaler.step, "__wrapped__")
     assert pickle.dumps(model[1]) == pickle.dumps(nn.ReLU())
     train(model, optimizer, 1)
     writer.close()
@@ -347,3 +345,26 @@ def test_any_mix_of_passes_and_steps(writer, run, seed, monkeypatch):
     assert steps(run)["activations/1"] == [step for step in wanted if step % every == 0]
     for step in steps(run)["activations/1"]:
         assert_holds(logged(run)["activations/1", step], *wanted[step])
+
+
+def test_the_last_watcher_to_close_takes_the_patches_off_torch(run):
+    """In a new process, since another test's watcher may still be open in this one."""
+    code = """
+        import sys, torch, fastev
+        from tests.hooks.models import mlp, sgd, train
+
+        def functions():
+            return {**vars(torch.amp.GradScaler), **vars(torch.nn.utils.clip_grad)}
+
+        before, watchers = functions(), []
+        with fastev.SummaryWriter(sys.argv[1]) as writer:
+            for prefix in "ab":
+                optimizer = sgd(model := mlp())
+                watchers.append(fastev.watch(model, writer, optimizer=optimizer, prefix=prefix))
+                train(model, optimizer, 1)
+            for watcher in watchers:
+                assert functions() != before
+                watcher.close()
+        assert functions() == before
+    """
+    python(code, run)

@@ -88,9 +88,12 @@ def test_what_a_failed_close_lost_is_written_again(tmp_path, lacks, keep, then):
     code = f"""
         from tests.pipeline.scripts import steps
         lack(*{lacks})
+        # Lower descriptors, or the reader would get the one that the writer has yet to close.
+        spare = [open(os.devnull) for _ in range(8)]
         writer = SummaryWriter(run, flush_secs=2)
         log(writer, range(20))
         writer.flush()
+        spare.clear()
         fail_upload({keep})
         {then}
         until(lambda: len(steps(run)) == 20)
