@@ -34,7 +34,7 @@ class S3:
         if self.refusal and (status := self.refusal(*request)):
             body = f"<Error><Code>{status[4:]}</Code></Error>".encode()
             start_response(status, [("Content-Length", str(len(body)))])
-            return [body]
+            return [] if request[0] == "HEAD" else [body]
         if environ["REQUEST_METHOD"] == "PUT" and "tfevents" in environ["PATH_INFO"]:
             mode = self.mode
             self.uploads.append(environ["PATH_INFO"])
