@@ -124,7 +124,7 @@ def _own(kind: type[_Message], message: Any) -> _Message:
     """A copy in our own class. Protobuf keeps the fields that our schema lacks."""
     try:
         return kind.FromString(_wire(kind.__name__, message))
-    except DecodeError:
+    except (DecodeError, UnicodeDecodeError):
         raise ValueError(
             f"expected a serialised {kind.__name__}, got {describe(message)}"
         ) from None

@@ -189,6 +189,6 @@ def log_onnx_graph(recorder: Recorder, model: Any) -> None:
             raise TypeError(f"expected an ONNX model, its file or its path, got {describe(model)}")
         try:
             model = onnx.load(model, load_external_data=False)
-        except DecodeError:
+        except (DecodeError, UnicodeDecodeError):
             raise ValueError(f"{model!r} does not hold an ONNX model") from None
     recorder.write("graph", graph_event(onnx_nodes(onnx, model.graph)), stamp(None))

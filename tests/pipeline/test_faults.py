@@ -138,7 +138,8 @@ def test_a_full_backlog_drops_the_largest_events_and_counts_them(tmp_path):
             writer.add_text("large", "x" * 100_000, step)
             writer.add_text("small", "x" * 500, step)
             log(writer, [step])
-        assert tracemalloc.get_traced_memory()[1] < 2 << 20
+        most = 2 if getattr(sys, "_is_gil_enabled", lambda: True)() else 5  # MiB, of 19 logged.
+        assert (peak := tracemalloc.get_traced_memory()[1]) < most << 20, peak
         limit_file_size()
         writer.close()
         assert warned("dropping events") == 1, said

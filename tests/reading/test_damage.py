@@ -200,7 +200,7 @@ def test_any_payload_with_a_true_checksum_reads_as_in_protobuf(tmp_path, seed, r
             payload[at : at + rng.choice([0, 1, 1, 9])] = rng.randbytes(rng.choice([0, 1, 1]))
         try:
             event = Event.FromString(bytes(payload))
-        except DecodeError:
+        except (DecodeError, UnicodeDecodeError):  # The latter from pure-Python protobuf.
             event = Event()
         if event.HasField("session_log") or event.HasField("log_message") or event.meta_graph_def:
             continue
