@@ -55,7 +55,7 @@ test-torch: $(TORCH_VERSIONS:%=.venv-torch-%/installed)
 		python=.venv-torch-$$version/bin/python; \
 		$$python -c 'import torch; print("torch", torch.__version__)' && \
 		$$python -m pytest -q -p no:cacheprovider \
-			tests/hooks tests/summaries/test_graphs.py tests/hooks/endurance_checks.py || exit; \
+			tests/watching tests/summaries/test_graphs.py tests/watching/endurance_checks.py || exit; \
 	done
 
 test-tensorflow: .venv-tensorflow/installed

@@ -20,7 +20,7 @@ from torch.utils.tensorboard.summary import histogram as torch_summary
 from transformers import AutoModel
 
 from fastev import Histogram
-from fastev.cli.measuring import settle, using
+from fastev.bench.measuring import settle, using
 
 SIZES = [10**power for power in range(2, 9)]
 EDGES = Histogram.of([]).edges[1:-1]

@@ -14,7 +14,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from fastev.cli.measuring import contenders, settle, using
+from fastev.bench.measuring import contenders, settle, using
 
 STEPS, ROUNDS = 500, 3
 TENSORS = [torch.randn(size) for size in [512] * 16 + [1 << 20] * 4]

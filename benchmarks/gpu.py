@@ -20,10 +20,10 @@ import transformers
 from rich.console import Console
 
 import fastev
-from fastev.cli import measuring, training
-from fastev.cli.measuring import Contender, spread, start_clock, using
-from fastev.cli.report import print_writers
-from fastev.cli.workloads import Workload, histograms
+from fastev.bench import measuring, training
+from fastev.bench.measuring import Contender, spread, start_clock, using
+from fastev.bench.tables import print_writers
+from fastev.bench.workloads import Workload, histograms
 from fastev.histogram.edges import DEFAULT
 from fastev.kernels import device
 from fastev.kernels.protocol import SQUARES, DeviceValues, Plan

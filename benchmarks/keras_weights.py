@@ -20,7 +20,7 @@ import numpy as np
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 from tensorboard.util.tensor_util import make_ndarray
 
-from fastev.cli.measuring import settle, using
+from fastev.bench.measuring import settle, using
 from fastev.integrations.keras import TensorBoard
 
 CALLBACKS = {

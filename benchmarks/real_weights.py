@@ -8,9 +8,9 @@ from rich.console import Console
 from sklearn.datasets import load_sample_image
 from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
 
-from fastev.cli.measuring import compare, contenders
-from fastev.cli.report import print_writers
-from fastev.cli.workloads import Workload, histograms
+from fastev.bench.measuring import compare, contenders
+from fastev.bench.tables import print_writers
+from fastev.bench.workloads import Workload, histograms
 
 GPT2, RESNET = "openai-community/gpt2", "microsoft/resnet-50"
 ROUNDS = 3

@@ -9,9 +9,9 @@ import torch
 from rich.console import Console
 from torchlens import trackers
 
-from fastev.cli.measuring import contenders
-from fastev.cli.report import print_training
-from fastev.cli.training import compare_training, observers
+from fastev.bench.measuring import contenders
+from fastev.bench.tables import print_training
+from fastev.bench.training import compare_training, observers
 
 
 @contextlib.contextmanager

@@ -7,9 +7,9 @@ The names in `__all__` are public, and so are those of `fastev.integrations.kera
 import importlib
 from typing import TYPE_CHECKING
 
-from fastev.directories import unique_dir
-from fastev.health.findings import Finding
+from fastev.checks.findings import Finding
 from fastev.histogram import Histogram
+from fastev.runtime.directories import unique_dir
 from fastev.writer import SummaryWriter
 
 __version__ = "0.1.0"
@@ -27,18 +27,18 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from fastev.hooks.capture import capture
-    from fastev.hooks.profiler import trace_handler
-    from fastev.hooks.watch import watch
     from fastev.integrations._standin import install
     from fastev.reading.read import read
+    from fastev.watching.capture import capture
+    from fastev.watching.profiler import trace_handler
+    from fastev.watching.watch import watch
 else:
     _ON_FIRST_USE = {
-        "capture": "fastev.hooks.capture",
+        "capture": "fastev.watching.capture",
         "install": "fastev.integrations._standin",
         "read": "fastev.reading.read",
-        "trace_handler": "fastev.hooks.profiler",
-        "watch": "fastev.hooks.watch",
+        "trace_handler": "fastev.watching.profiler",
+        "watch": "fastev.watching.watch",
     }
 
     def __getattr__(name: str) -> object:

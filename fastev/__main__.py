@@ -11,13 +11,13 @@ import fastev
 from fastev.cli.terminal import printable
 
 COMMANDS = {
-    "report": ("health:report", "show findings, losses and layers, as text or as a page"),
-    "ls": ("ls:ls", "list runs and their tags"),
-    "export": ("export:export", "write scalars as CSV, Parquet or JSON lines"),
-    "run": ("run:run", "run a script with fastev in place of torch's and tensorboardX's writers"),
-    "bench": ("bench:bench", "measure fastev beside its peers"),
+    "report": ("cli.report:report", "show findings, losses and layers, as text or as a page"),
+    "ls": ("cli.ls:ls", "list runs and their tags"),
+    "export": ("cli.export:export", "write scalars as CSV, Parquet or JSON lines"),
+    "run": ("cli.run:run", "run a script with fastev in place of torch's or tensorboardX's writer"),
+    "bench": ("bench.command:bench", "measure fastev beside its peers"),
 }
-"""Each one's module in `fastev.cli` and function, which is given the remaining arguments."""
+"""Each one's module under `fastev` and function, which is given the remaining arguments."""
 
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
@@ -47,7 +47,7 @@ def _usage() -> str:
 
 def _function(name: str) -> Callable[[list[str]], None]:
     module, function = COMMANDS[name][0].split(":")
-    return getattr(importlib.import_module(f"fastev.cli.{module}"), function)  # type: ignore[no-any-return]
+    return getattr(importlib.import_module(f"fastev.{module}"), function)  # type: ignore[no-any-return]
 
 
 def _without_traceback(name: str, arguments: list[str]) -> None:

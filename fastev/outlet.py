@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from fastev.arguments import Stamp, stamp
-from fastev.health.findings import Finding
-from fastev.health.tags import ACTIVATIONS, GRADS, RMS, WEIGHTS
+from fastev.checks.findings import Finding
+from fastev.checks.tags import ACTIVATIONS, GRADS, RMS, WEIGHTS
 from fastev.histogram.edges import DEFAULT
+from fastev.inputs.arguments import Stamp, stamp
 from fastev.pipeline.earlier import logged_before
 from fastev.pipeline.encoder import Phase
 from fastev.pipeline.jobs import Output

@@ -13,7 +13,8 @@ from collections.abc import Mapping, Sequence
 from time import time
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from fastev.arguments import (
+from fastev.histogram.edges import DEFAULT, Bins, parse_bins
+from fastev.inputs.arguments import (
     STEP_LIMIT,
     Stamp,
     positive_int,
@@ -22,10 +23,7 @@ from fastev.arguments import (
     tag_text,
     utf8,
 )
-from fastev.arrays import plain_number
-from fastev.diagnostics import naming
-from fastev.directories import default_dir
-from fastev.histogram.edges import DEFAULT, Bins, parse_bins
+from fastev.inputs.arrays import plain_number
 from fastev.pipeline.destination import Destination
 from fastev.pipeline.pipeline import Pipeline
 from fastev.recording import Recorder
@@ -33,9 +31,11 @@ from fastev.recording.histograms import log_histograms, log_if_small
 from fastev.recording.recorder import check_event_size
 from fastev.recording.scalars import log_scalars, log_tensor_scalar
 from fastev.recording.trackers import Trackers
+from fastev.runtime.diagnostics import naming
+from fastev.runtime.directories import default_dir
 from fastev.summaries import text
 from fastev.summaries.histograms import raw_histogram_summary
-from fastev.trees import tagged
+from fastev.summaries.trees import tagged
 
 if TYPE_CHECKING:
     from fastev.recording.file_writer import FileWriter

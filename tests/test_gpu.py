@@ -15,10 +15,10 @@ import fastev
 from fastev import Histogram, SummaryWriter
 from fastev.kernels import checks
 from tests import readers
-from tests.hooks.models import assert_holds, batch, logged, mlp, steps
 from tests.kernels.oracle import assert_exact
 from tests.kernels.test_exactness import KINDS, sample
 from tests.readers import scalars
+from tests.watching.models import assert_holds, batch, logged, mlp, steps
 
 gpu = pytest.mark.gpu
 AS_A_USER = {"TRITON_INTERPRET": "0", "FASTEV_KERNEL": ""}
@@ -248,7 +248,7 @@ def test_ranks_merge_through_nccl(tmp_path):
         import sys, torch, fastev
         import torch.distributed as dist
         from torch.distributed.fsdp import fully_shard
-        from tests.hooks.models import batch, mlp, sgd
+        from tests.watching.models import batch, mlp, sgd
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
         model = fully_shard(mlp().append(torch.nn.LayerNorm(2)).cuda())
         optimizer = sgd(model)

@@ -9,17 +9,16 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "_proto settings diagnostics directories threads arrays arguments nested torch_internals "
-    "arithmetic",
+    "_proto inputs runtime torch_internals",
     "format histogram",
-    "health kernels pipeline trees",
+    "checks kernels pipeline",
     "summaries events",
     "recording reading",
     "writer report",
     "outlet",
-    "hooks",
+    "watching",
     "integrations",
-    "cli",
+    "bench cli",
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 FRAMEWORKS = {"torch", "triton", "numba", "keras", "lightning", "jax", "tensorflow"}
@@ -69,10 +68,10 @@ def test_a_package_imports_only_from_those_below_it():
 @pytest.mark.parametrize(
     ("name", "allowed"),
     [
-        ("histogram", {"arithmetic", "arrays"}),
-        ("health", {"arrays", "histogram"}),
-        ("format", {"_proto", "arrays"}),
-        ("pipeline", {"format", "arrays", "arguments", "arithmetic", "diagnostics", "threads"}),
+        ("histogram", {"inputs", "runtime"}),
+        ("checks", {"inputs", "histogram"}),
+        ("format", {"_proto", "inputs"}),
+        ("pipeline", {"format", "inputs", "runtime"}),
     ],
 )
 def test_the_plain_packages_know_no_framework_and_no_kernel(name, allowed):

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from fastev.arrays import Array
 from fastev.cli import tables
 from fastev.cli.source import add_source, load
 from fastev.cli.tables import Piece
 from fastev.cli.terminal import Parser, Progress
-from fastev.diagnostics import require
+from fastev.inputs.arrays import Array
+from fastev.runtime.diagnostics import require
 
 _FORMULA_OPENINGS = ("=", "+", "-", "@", "\t", "\r")
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fastev.arrays import Array
 from fastev.histogram import Histogram
+from fastev.inputs.arrays import Array
 from fastev.reading.runs import Run, Runs, Series
 
 Piece: TypeAlias = "dict[str, str | Array]"

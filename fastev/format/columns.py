@@ -18,7 +18,6 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from fastev._proto.wire_pb2 import DT_DOUBLE, DT_FLOAT, Event, Summary
-from fastev.arrays import Array
 from fastev.format.framing import Block, every
 from fastev.format.records import (
     COUNTS_KEY,
@@ -31,6 +30,7 @@ from fastev.format.records import (
     TIME_KEY,
     VALUE_KEY,
 )
+from fastev.inputs.arrays import Array
 
 # The bytes that open other members of a `Summary.Value`, and the numbers of a `TensorProto`.
 _SIMPLE_KEY, _TENSOR_KEY, _METADATA_KEY = 0x15, 0x42, 0x4A

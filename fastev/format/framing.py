@@ -21,8 +21,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastev._proto.wire_pb2 import Event
-from fastev.arrays import Array
 from fastev.format.records import TIME_KEY, crc32c, length_field, masked
+from fastev.inputs.arrays import Array
 
 HEADER, FOOTER = 12, 4
 BLOCK_BYTES = 1 << 22

@@ -19,7 +19,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fastev._proto.wire_pb2 import Event, Summary
-from fastev.arrays import Array
 from fastev.format.records import (
     STEP_KEY,
     TIME_KEY,
@@ -29,6 +28,7 @@ from fastev.format.records import (
     record,
     stamp_fields,
 )
+from fastev.inputs.arrays import Array
 
 Series: TypeAlias = tuple[str, bytes]
 """A scalar tag in a run: the run, and the blank of its records from after the step to their end.

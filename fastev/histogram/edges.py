@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fastev.arithmetic import in_default_mode
-from fastev.arrays import Array, describe, to_reals
+from fastev.inputs.arrays import Array, describe, to_reals
+from fastev.runtime.arithmetic import in_default_mode
 
 MAX_BUCKETS = 1_000_000
 FINE_BUCKETS = 129

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastev.arrays import Array
 from fastev.histogram.edges import DEFAULT
+from fastev.inputs.arrays import Array
 
 MANTISSA_BITS = 4
 ZERO, INF, NAN = len(DEFAULT), len(DEFAULT) + 1, len(DEFAULT) + 2

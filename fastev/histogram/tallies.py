@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastev.arrays import Array
 from fastev.histogram.edges import DEFAULT
 from fastev.histogram.table import SLOTS, ZERO_BUCKET
 from fastev.histogram.value import Histogram
+from fastev.inputs.arrays import Array
 
 NO_STATISTICS = np.array([[np.inf, -np.inf, 0.0, 0.0]])
 _NO_BUCKET = np.array([0, -2, -1])

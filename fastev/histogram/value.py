@@ -9,8 +9,8 @@ from typing import Any, overload
 
 import numpy as np
 
-from fastev.arithmetic import in_default_mode
-from fastev.arrays import Array
+from fastev.inputs.arrays import Array
+from fastev.runtime.arithmetic import in_default_mode
 
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False, repr=False)

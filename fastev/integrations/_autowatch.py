@@ -13,8 +13,8 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fastev import diagnostics
 from fastev.integrations._standin import after_import, in_children
+from fastev.runtime import diagnostics
 
 if TYPE_CHECKING:
     from fastev.integrations._scout import Scout

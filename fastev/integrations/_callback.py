@@ -9,15 +9,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from fastev.arguments import positive_int
-from fastev.diagnostics import warn
-from fastev.health.findings import Finding
-from fastev.health.judge import chosen_kinds
-from fastev.hooks import ranks
-from fastev.hooks.optimizers import tensors_of
-from fastev.hooks.selection import Selection
-from fastev.hooks.watch import Watcher, watch
+from fastev.checks.findings import Finding
+from fastev.checks.judge import chosen_kinds
+from fastev.inputs.arguments import positive_int
 from fastev.integrations._peft import default_weights, unwrapped
+from fastev.runtime.diagnostics import warn
+from fastev.watching import ranks
+from fastev.watching.optimizers import tensors_of
+from fastev.watching.selection import Selection
+from fastev.watching.watch import Watcher, watch
 from fastev.writer import SummaryWriter
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from fastev.health.pulse import Part
+from fastev.checks.pulse import Part
 from fastev.integrations._keras_internals import own_weights, sublayers
 from fastev.integrations._keras_weights import named_layers, named_weights
 

@@ -9,12 +9,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
-from fastev.diagnostics import warn
-from fastev.health import nonfinite
-from fastev.health.findings import Finding
-from fastev.health.judge import Judge
-from fastev.health.pulse import Pulse
+from fastev.checks import nonfinite
+from fastev.checks.findings import Finding
+from fastev.checks.judge import Judge
+from fastev.checks.pulse import Pulse
 from fastev.outlet import Outlet
+from fastev.runtime.diagnostics import warn
 
 NONFINITE = "nonfinite"
 _UNMEASURED = {"attention", "underflow"}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from fastev.hooks.profiler import trace_handler
+from fastev.watching.profiler import trace_handler
 from fastev.writer import SummaryWriter
 
 _Profiling = Iterator[Callable[[], None]]

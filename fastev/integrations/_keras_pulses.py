@@ -16,13 +16,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from fastev.health.pulse import Call, Change, Pulse, Units
-from fastev.hooks.attach import Hooks
-from fastev.hooks.checks import is_sampled
-from fastev.hooks.meter import Meter, Parcel, known, opened
-from fastev.hooks.outputs import MOST_CALLS
-from fastev.hooks.probes import LEAST_UNITS, unit_shares
-from fastev.hooks.samples import spaced
+from fastev.checks.pulse import Call, Change, Pulse, Units
 from fastev.integrations._keras_anatomy import Anatomy
 from fastev.integrations._keras_internals import (
     around_next_step,
@@ -32,6 +26,12 @@ from fastev.integrations._keras_internals import (
 )
 from fastev.integrations._keras_torch import first_float, optimizers_of
 from fastev.torch_internals import recomputing, why_no_module_hooks
+from fastev.watching.attach import Hooks
+from fastev.watching.checks import is_sampled
+from fastev.watching.meter import Meter, Parcel, known, opened
+from fastev.watching.outputs import MOST_CALLS
+from fastev.watching.probes import LEAST_UNITS, unit_shares
+from fastev.watching.samples import spaced
 
 _CURVES = {
     keras.activations.relu: "relu",

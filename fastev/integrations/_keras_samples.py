@@ -13,8 +13,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from fastev.arrays import Array
-from fastev.health.pulse import Change, Pulse
+from fastev.checks.pulse import Change, Pulse
+from fastev.inputs.arrays import Array
 from fastev.integrations._keras_anatomy import Anatomy
 from fastev.integrations._keras_weights import values_of
 

@@ -13,16 +13,16 @@ from typing import Any
 
 import keras
 
-from fastev.arguments import stamp
-from fastev.arrays import is_tensor
-from fastev.health.tags import ACTIVATIONS, GRADS, Key
-from fastev.hooks.attach import Hooks
-from fastev.hooks.collectors import LocalCollector
-from fastev.hooks.error_boundary import ErrorBoundary
+from fastev.checks.tags import ACTIVATIONS, GRADS, Key
+from fastev.inputs.arguments import stamp
+from fastev.inputs.arrays import is_tensor
 from fastev.integrations._keras_internals import around_next_step, around_update, why_no_updates
 from fastev.integrations._keras_weights import named_layers, named_weights
 from fastev.outlet import Outlet
 from fastev.torch_internals import recomputing, why_no_module_hooks
+from fastev.watching.attach import Hooks
+from fastev.watching.collectors import LocalCollector
+from fastev.watching.error_boundary import ErrorBoundary
 from fastev.writer import SummaryWriter
 
 

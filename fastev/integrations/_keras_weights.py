@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from fastev.arrays import Array, is_dtensor, is_tensor
+from fastev.inputs.arrays import Array, is_dtensor, is_tensor
 from fastev.integrations._keras_internals import own_weights, sublayers
 
 _LONGEST_SIDE = 4096

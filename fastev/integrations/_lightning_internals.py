@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fastev.diagnostics import warn
+from fastev.runtime.diagnostics import warn
 
 if (
     TYPE_CHECKING

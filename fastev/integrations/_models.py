@@ -11,8 +11,8 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from fastev.hooks.selection import places
 from fastev.torch_internals import callers, children, companions, own_parameters
+from fastev.watching.selection import places
 
 _LIBRARIES = ("torch.", "fastev.")
 

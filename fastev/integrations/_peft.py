@@ -6,7 +6,7 @@ import sys
 
 from torch import nn
 
-from fastev.hooks.selection import Selection
+from fastev.watching.selection import Selection
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -24,18 +24,18 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from fastev.diagnostics import warn
-from fastev.directories import default_dir, unique_dir
-from fastev.hooks import lookout, ranks
-from fastev.hooks.attach import ShyHooks
-from fastev.hooks.error_boundary import ErrorBoundary
-from fastev.hooks.optimizers import tensors_of
-from fastev.hooks.selection import places
-from fastev.hooks.watch import log_next_step, watch
 from fastev.integrations._models import name_of, unwatched_models
 from fastev.integrations._peft import default_weights, unwrapped
 from fastev.outlet import Outlet, open_writers
+from fastev.runtime.diagnostics import warn
+from fastev.runtime.directories import default_dir, unique_dir
 from fastev.torch_internals import joining_call, untraced, why_no_module_hooks
+from fastev.watching import lookout, ranks
+from fastev.watching.attach import ShyHooks
+from fastev.watching.error_boundary import ErrorBoundary
+from fastev.watching.optimizers import tensors_of
+from fastev.watching.selection import places
+from fastev.watching.watch import log_next_step, watch
 from fastev.writer import SummaryWriter
 
 MOST_SEARCHES = 64

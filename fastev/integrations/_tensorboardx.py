@@ -16,15 +16,15 @@ from xml.etree import ElementTree
 from fastev import writer
 from fastev._proto.graph_pb2 import GraphDef
 from fastev._proto.wire_pb2 import Event
-from fastev.arguments import items, label_text, stamp, tag_text
-from fastev.arrays import describe, to_float, to_numpy
-from fastev.diagnostics import naming, warn
-from fastev.directories import default_dir
+from fastev.inputs.arguments import items, label_text, stamp, tag_text
+from fastev.inputs.arrays import describe, to_float, to_numpy
 from fastev.pipeline.destination import Destination
 from fastev.pipeline.pipeline import Pipeline
 from fastev.recording.paths import run_path
 from fastev.recording.plugins import log_mesh
 from fastev.recording.scalars import log_scalars
+from fastev.runtime.diagnostics import naming, warn
+from fastev.runtime.directories import default_dir
 from fastev.summaries.scalars import scalar_summary
 
 _Base: Any = writer.SummaryWriter  # The overrides differ from it on purpose.

@@ -11,16 +11,16 @@ from typing import Any
 import keras
 
 from fastev._proto.wire_pb2 import DT_STRING, TensorProto
-from fastev.arguments import positive_int, stamp
-from fastev.arrays import to_float, to_reals
-from fastev.diagnostics import WarnOnce, require, warn
-from fastev.health.findings import Finding
-from fastev.health.judge import chosen_kinds
+from fastev.checks.findings import Finding
+from fastev.checks.judge import chosen_kinds
+from fastev.inputs.arguments import positive_int, stamp
+from fastev.inputs.arrays import to_float, to_reals
 from fastev.integrations._keras_checks import Checks, Source
 from fastev.integrations._keras_profiling import PROFILERS, batch_range
 from fastev.integrations._keras_samples import WeightSamples
 from fastev.integrations._keras_weights import named_layers, named_weights, picture, values_of
 from fastev.outlet import Outlet
+from fastev.runtime.diagnostics import WarnOnce, require, warn
 from fastev.summaries.tensors import plugin_summary
 from fastev.writer import SummaryWriter
 

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from fastev.diagnostics import warn
 from fastev.integrations._callback import Watching
 from fastev.integrations._lightning_internals import (
     flat_hyperparameters,
@@ -21,6 +20,7 @@ from fastev.integrations._lightning_internals import (
     pl,
     rank_zero_experiment,
 )
+from fastev.runtime.diagnostics import warn
 from fastev.writer import SummaryWriter
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.integrations import TensorBoardCallback
 from transformers.trainer_callback import CallbackHandler
 
-from fastev.directories import default_dir, unique_dir
-from fastev.hooks.optimizers import outermost
-from fastev.hooks.watch import log_next_step
 from fastev.integrations._callback import Watching
+from fastev.runtime.directories import default_dir, unique_dir
 from fastev.torch_internals import first_arguments
+from fastev.watching.optimizers import outermost
+from fastev.watching.watch import log_next_step
 from fastev.writer import SummaryWriter
 
 __all__ = ["Watch"]

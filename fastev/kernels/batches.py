@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from fastev.arrays import Array, HostValues
 from fastev.histogram.edges import DEFAULT, Bins
 from fastev.histogram.tallies import Tallies
 from fastev.histogram.value import Histogram
+from fastev.inputs.arrays import Array, HostValues
 from fastev.kernels import cpu
 from fastev.kernels.numpy_kernel import by_patterns, float_type
 

@@ -11,14 +11,14 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from fastev.arithmetic import in_default_mode
-from fastev.arrays import Array
-from fastev.diagnostics import warn
 from fastev.histogram.edges import DEFAULT
 from fastev.histogram.value import Histogram
+from fastev.inputs.arrays import Array
 from fastev.kernels import copy_kernel, cuda, rows, torch_kernel, triton_kernel
 from fastev.kernels.downloads import Download
 from fastev.kernels.protocol import SQUARES, DeviceValues, Kernel, Plan
+from fastev.runtime.arithmetic import in_default_mode
+from fastev.runtime.diagnostics import warn
 from fastev.torch_internals import without_modes
 
 _verdicts: dict[tuple[Kernel, torch.device], bool] = {}

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fastev.arrays import Array
-from fastev.threads import cores_to_use, run_together
+from fastev.inputs.arrays import Array
+from fastev.runtime.threads import cores_to_use, run_together
 
 T = TypeVar("T")
 

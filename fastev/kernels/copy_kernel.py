@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from fastev.arrays import Array, HostValues, host_values
 from fastev.histogram.edges import even_edges, fine_edges, is_narrow
+from fastev.inputs.arrays import Array, HostValues, host_values
 from fastev.kernels import host, rows
 from fastev.kernels.protocol import DeviceValues, Plan
 

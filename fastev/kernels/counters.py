@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fastev.arrays import Array
 from fastev.histogram.edges import DEFAULT, Edges
 from fastev.histogram.table import SLOTS, slot_table
 from fastev.histogram.tallies import split_slots
+from fastev.inputs.arrays import Array
 
 BLOCK = 1 << 17
 """The most values that a counter takes at once, so that its indices stay in the cache."""

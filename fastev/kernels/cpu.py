@@ -13,14 +13,14 @@ import os
 import threading
 from typing import Protocol
 
-from fastev.arrays import Array, HostValues
-from fastev.diagnostics import require, warn
 from fastev.histogram.edges import DEFAULT, Bins, Edges
 from fastev.histogram.tallies import Tallies
 from fastev.histogram.value import Histogram
+from fastev.inputs.arrays import Array, HostValues
 from fastev.kernels import numpy_kernel
-from fastev.settings import forced_kernel
-from fastev.threads import start_thread
+from fastev.runtime.diagnostics import require, warn
+from fastev.runtime.settings import forced_kernel
+from fastev.runtime.threads import start_thread
 
 LOAD_AFTER_VALUES = 1 << 28
 _FIXED_COST_IN_VALUES = 1 << 13

@@ -17,7 +17,7 @@ import weakref
 
 import torch
 
-from fastev.arrays import Array
+from fastev.inputs.arrays import Array
 
 _held: dict[object, tuple[Array, torch.cuda.Event]] = {}
 _spent: list[object] = []  # Keys of `_held` whose results are no longer wanted.

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fastev.arithmetic import in_default_mode
-from fastev.arrays import HostValues
-from fastev.diagnostics import WarnOnce
 from fastev.histogram.value import Histogram
+from fastev.inputs.arrays import HostValues
 from fastev.kernels import checks, copy_kernel, cuda, rows
 from fastev.kernels.downloads import Download
 from fastev.kernels.protocol import DeviceValues, Kernel, Plan
-from fastev.settings import forced_kernel
+from fastev.runtime.arithmetic import in_default_mode
+from fastev.runtime.diagnostics import WarnOnce
+from fastev.runtime.settings import forced_kernel
 from fastev.torch_internals import without_autocast
 
 OUT_OF_MEMORY = "its device has no memory to spare"

@@ -6,13 +6,13 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from fastev.arrays import HostValues, host_values, is_plain, is_tensor, stored_values
 from fastev.histogram.edges import Bins, parse_bins
 from fastev.histogram.value import Histogram
+from fastev.inputs.arrays import HostValues, host_values, is_plain, is_tensor, stored_values
 from fastev.kernels import cpu
 from fastev.kernels.host import host_histogram, sum_squares
 from fastev.kernels.protocol import DeviceValues, Plan
-from fastev.settings import forced_kernel, triton_interprets
+from fastev.runtime.settings import forced_kernel, triton_interprets
 
 if TYPE_CHECKING:
     import torch

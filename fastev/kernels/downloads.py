@@ -11,10 +11,10 @@ from typing import Protocol
 
 import torch
 
-from fastev.arrays import Array
-from fastev.diagnostics import AlreadyTold, warn
+from fastev.inputs.arrays import Array
 from fastev.kernels import cuda
-from fastev.threads import main_thread_has_ended, prepare_to_wait, start_thread
+from fastev.runtime.diagnostics import AlreadyTold, warn
+from fastev.runtime.threads import main_thread_has_ended, prepare_to_wait, start_thread
 
 _PATIENCE_SECONDS = 60.0
 _PATIENCE_AT_EXIT_SECONDS = 10.0

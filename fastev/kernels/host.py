@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from fastev.arithmetic import in_default_mode
-from fastev.arrays import HostValues
 from fastev.histogram.edges import Bins, Edges, even_edges, fine_edges, is_narrow, rule_edges
 from fastev.histogram.value import Histogram
+from fastev.inputs.arrays import HostValues
 from fastev.kernels import cpu, numpy_kernel
+from fastev.runtime.arithmetic import in_default_mode
 
 
 @in_default_mode

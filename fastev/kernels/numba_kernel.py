@@ -15,11 +15,11 @@ from typing import Any
 import numba
 import numpy as np
 
-from fastev.arrays import Array, HostValues
 from fastev.histogram.edges import DEFAULT, Edges
 from fastev.histogram.table import MANTISSA_BITS, SLOTS, slot_table
 from fastev.histogram.tallies import Tallies
 from fastev.histogram.value import Histogram
+from fastev.inputs.arrays import Array, HostValues
 from fastev.kernels import numpy_kernel
 from fastev.kernels.chunks import spread
 

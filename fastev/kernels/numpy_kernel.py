@@ -22,11 +22,11 @@ from typing import Any
 
 import numpy as np
 
-from fastev.arrays import Array, HostValues
 from fastev.histogram.edges import DEFAULT, Edges
 from fastev.histogram.table import SLOTS
 from fastev.histogram.tallies import NO_STATISTICS, Tallies
 from fastev.histogram.value import Histogram
+from fastev.inputs.arrays import Array, HostValues
 from fastev.kernels.chunks import spread
 from fastev.kernels.counters import BLOCK, Counter, counter_for, find_slots
 

@@ -14,12 +14,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastev.arithmetic import in_default_mode
-from fastev.arrays import Array
 from fastev.histogram.edges import Edges, even_edges, fine_edges, is_narrow
 from fastev.histogram.value import Histogram
+from fastev.inputs.arrays import Array
 from fastev.kernels.numpy_kernel import zeros_histogram
 from fastev.kernels.protocol import Plan
+from fastev.runtime.arithmetic import in_default_mode
 
 NUM, ZEROS, INFS, HEAD = 4, 5, 6, 7
 """The columns of those counts, and of the first bucket."""

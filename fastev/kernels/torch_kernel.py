@@ -19,11 +19,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
-from fastev.arithmetic import LEAST
-from fastev.arrays import Array, in_memory_order
 from fastev.histogram.edges import DEFAULT, FINE_BUCKETS, Edges
+from fastev.inputs.arrays import Array, in_memory_order
 from fastev.kernels import cuda, rows
 from fastev.kernels.protocol import DeviceValues, Plan
+from fastev.runtime.arithmetic import LEAST
 from fastev.torch_internals import without_autocast
 
 CHUNK = 1 << 22

@@ -15,8 +15,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from fastev.arrays import has_memory, in_memory_order, is_packed
 from fastev.histogram.edges import DEFAULT
+from fastev.inputs.arrays import has_memory, in_memory_order, is_packed
 from fastev.kernels import cuda, rows, triton_layout
 from fastev.kernels.cuda_driver import Function
 from fastev.kernels.protocol import DeviceValues, Plan

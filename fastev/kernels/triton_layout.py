@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from fastev.arrays import Array
 from fastev.histogram.table import INF, ZERO, ZERO_BUCKET, slot_table
+from fastev.inputs.arrays import Array
 from fastev.kernels import rows
 
 WARPS = 8

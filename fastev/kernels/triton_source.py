@@ -21,7 +21,7 @@ import triton.language as tl
 
 from fastev.histogram.edges import DEFAULT, FINE_BUCKETS, NARROW_RANGE, NARROW_RATIO
 from fastev.kernels import rows, triton_layout
-from fastev.settings import triton_interprets
+from fastev.runtime.settings import triton_interprets
 
 _INTERPRETED = tl.constexpr(triton_interprets())
 _LINES, _LANES = map(tl.constexpr, triton_layout.TILE)

@@ -9,7 +9,7 @@ import weakref
 
 import numpy as np
 
-from fastev.arrays import Array
+from fastev.inputs.arrays import Array
 
 _IDLE_SECONDS = 5.0
 _HUGE_PAGE = 1 << 21

@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from fastev.diagnostics import AlreadyTold, warn
 from fastev.format.records import message_record, stamp_fields
 from fastev.format.scalars import Scalar, records_by_run
 from fastev.pipeline import lifecycle
@@ -22,7 +21,8 @@ from fastev.pipeline.storer import Storer
 from fastev.pipeline.tap import Tap
 from fastev.pipeline.totals import RunningTotal
 from fastev.pipeline.worker import IDLE_SECONDS, Worker
-from fastev.threads import before_waiting
+from fastev.runtime.diagnostics import AlreadyTold, warn
+from fastev.runtime.threads import before_waiting
 
 TICK = 0.2
 """How often the encoder looks at the queue by itself, in seconds."""

@@ -16,7 +16,7 @@ from fastev.format.records import Message
 from fastev.pipeline.buffers import Buffer
 from fastev.pipeline.outgoing import Barrier
 from fastev.pipeline.store import Asset
-from fastev.threads import cores_to_use, run_together
+from fastev.runtime.threads import cores_to_use, run_together
 
 Output: TypeAlias = Message | Asset
 

@@ -13,11 +13,11 @@ import shutil
 import time
 from collections.abc import Iterator
 
-from fastev.diagnostics import warn
 from fastev.pipeline.event_file import USEFUL_BYTES, Changed, EventFile
 from fastev.pipeline.local_assets import LocalAssets
 from fastev.pipeline.new_files import NewFiles
 from fastev.pipeline.store import BAD_PATH, NO_ROOM, Pieces, Refused, Unfit
+from fastev.runtime.diagnostics import warn
 
 MAX_OPEN_FILES = 32
 _MOST_UNPUBLISHED = 4 << 20

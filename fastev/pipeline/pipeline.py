@@ -7,7 +7,6 @@ import queue
 import sys
 import time
 
-from fastev.diagnostics import warn
 from fastev.format.records import crc32c
 from fastev.format.scalars import Scalar, records_by_run
 from fastev.pipeline import lifecycle
@@ -17,7 +16,8 @@ from fastev.pipeline.encoder import MAX_QUEUED, TICK, Encoder, Phase, is_urgent
 from fastev.pipeline.jobs import Job
 from fastev.pipeline.outgoing import Barrier, Records
 from fastev.pipeline.storer import Storer
-from fastev.threads import dismiss_helpers, on_own_thread
+from fastev.runtime.diagnostics import warn
+from fastev.runtime.threads import dismiss_helpers, on_own_thread
 
 _POLL = 0.005
 _BRIEF_TRY_SECONDS = 2.0

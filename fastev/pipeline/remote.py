@@ -15,9 +15,9 @@ import posixpath
 from collections.abc import Iterator
 from typing import Any
 
-from fastev.diagnostics import require
 from fastev.pipeline.new_files import NewFiles
 from fastev.pipeline.store import BAD_PATH, NO_ROOM, Pieces, Refused, Unfit
+from fastev.runtime.diagnostics import require
 
 
 class RemoteStore:

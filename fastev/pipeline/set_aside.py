@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from fastev.diagnostics import WarnOnce, warn
 from fastev.format.records import tags_in
 from fastev.pipeline.outgoing import Files, Records, events_in, size_of
+from fastev.runtime.diagnostics import WarnOnce, warn
 
 _FIRST_RETRY, _LAST_RETRY = 0.05, 60.0
 _MOST_NAMES = 5

@@ -17,13 +17,13 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple
 
-from fastev.diagnostics import warn
 from fastev.pipeline.destination import Destination
 from fastev.pipeline.outbox import Outbox
 from fastev.pipeline.outgoing import Files, Records
 from fastev.pipeline.set_aside import SetAside
 from fastev.pipeline.store import Asset, Refused, Unfit, pieces, write_asset
 from fastev.pipeline.worker import IDLE_SECONDS, Worker
+from fastev.runtime.diagnostics import warn
 
 _FIRST_RETRY, _LAST_RETRY = 0.05, 2.0
 _SLOW_TURN = 0.05  # For how long files and barriers go before the next records.

@@ -8,8 +8,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-from fastev.arithmetic import in_default_mode
-from fastev.threads import start_thread
+from fastev.runtime.arithmetic import in_default_mode
+from fastev.runtime.threads import start_thread
 
 IDLE_SECONDS = 5.0
 """How long a thread stays after its last work."""

@@ -14,9 +14,9 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from fastev._proto.wire_pb2 import Event, SessionLog, Summary
-from fastev.arrays import Array
 from fastev.format.columns import Columns, Layout, narrowed
 from fastev.format.framing import HEADER, Block
+from fastev.inputs.arrays import Array
 from fastev.reading import values
 from fastev.reading.histograms import Histograms
 from fastev.reading.runs import Run, Series

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
-from fastev.diagnostics import require, warn
+from fastev.runtime.diagnostics import require, warn
 
 
 class EventFile(NamedTuple):

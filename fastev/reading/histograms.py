@@ -10,10 +10,10 @@ from typing import TypeAlias, overload
 import numpy as np
 
 from fastev._proto.wire_pb2 import HistogramProto
-from fastev.arrays import Array
 from fastev.format.records import STATISTICS_KEYS
 from fastev.histogram import Histogram
 from fastev.histogram.edges import DEFAULT
+from fastev.inputs.arrays import Array
 
 Stored: TypeAlias = "bytes | Array"
 """A `HistogramProto` from `packed`, or TensorFlow 2's rows of left edge, right edge and count."""

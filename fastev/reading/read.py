@@ -10,12 +10,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, TypeAlias
 
-from fastev.diagnostics import warn
 from fastev.format.columns import Decoder
 from fastev.format.framing import Splitter
 from fastev.reading.collector import Collector
 from fastev.reading.files import EventFile, event_files, is_event_file
 from fastev.reading.runs import Run, Runs
+from fastev.runtime.diagnostics import warn
 
 Globs: TypeAlias = str | Iterable[str] | None
 Overlaps: TypeAlias = Literal["keep", "replace"]

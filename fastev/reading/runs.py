@@ -8,10 +8,10 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from fastev.arrays import Array
-from fastev.diagnostics import require
-from fastev.health.findings import Finding
+from fastev.checks.findings import Finding
 from fastev.histogram import Histogram
+from fastev.inputs.arrays import Array
+from fastev.runtime.diagnostics import require
 
 Values = TypeVar("Values", covariant=True)
 

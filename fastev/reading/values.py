@@ -9,8 +9,8 @@ import numpy as np
 
 from fastev._proto.plugins_pb2 import HParamsPluginData
 from fastev._proto.wire_pb2 import DT_STRING, DataType, Summary, TensorProto
-from fastev.arrays import Array
-from fastev.health import findings, tags
+from fastev.checks import findings, tags
+from fastev.inputs.arrays import Array
 from fastev.reading.histograms import packed
 from fastev.summaries.tensors import DTYPES
 

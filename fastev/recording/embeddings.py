@@ -10,14 +10,14 @@ import numpy as np
 
 from fastev._proto.plugins_pb2 import ProjectorConfig
 from fastev._proto.wire_pb2 import Event
-from fastev.arguments import Stamp, entries, label_text, labels_for, tag_text
-from fastev.arrays import Array, describe, to_reals
-from fastev.diagnostics import require
+from fastev.inputs.arguments import Stamp, entries, label_text, labels_for, tag_text
+from fastev.inputs.arrays import Array, describe, to_reals
 from fastev.pipeline.jobs import Output
 from fastev.pipeline.store import Asset
 from fastev.recording.paths import directory_name
 from fastev.recording.pictures import pillow_batch
 from fastev.recording.recorder import Recorder
+from fastev.runtime.diagnostics import require
 from fastev.summaries import pixels, projector
 
 _SPRITE_SIDE = 8192  # The most that the projector loads.

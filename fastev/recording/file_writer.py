@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from google.protobuf.message import DecodeError
 
 from fastev._proto.wire_pb2 import Event, Summary, TaggedRunMetadata
-from fastev.arguments import stamp
-from fastev.arrays import describe
-from fastev.diagnostics import naming
+from fastev.inputs.arguments import stamp
+from fastev.inputs.arrays import describe
 from fastev.recording.recorder import Recorder, check_event_size
+from fastev.runtime.diagnostics import naming
 
 _Message = TypeVar("_Message", Event, Summary)
 _KINDS = {

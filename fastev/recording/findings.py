@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 
 from fastev._proto.wire_pb2 import DT_STRING, TensorProto
-from fastev.arguments import stamp
-from fastev.health import nonfinite, tags
-from fastev.health.findings import Finding, encoded
+from fastev.checks import nonfinite, tags
+from fastev.checks.findings import Finding, encoded
+from fastev.inputs.arguments import stamp
 from fastev.recording.recorder import Recorder
 from fastev.summaries import text
 from fastev.summaries.tensors import plugin_summary, shape_proto

@@ -17,7 +17,8 @@ import torch
 from torch.nn.modules import module as modules
 from torch.overrides import TorchFunctionMode
 
-from fastev import nested, torch_internals
+from fastev import torch_internals
+from fastev.inputs import nested
 from fastev.summaries.graphs import Names, Node
 
 _IN_PLACE = {"__setitem__"} | {

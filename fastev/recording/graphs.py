@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from fastev.arguments import stamp
-from fastev.arrays import describe
-from fastev.diagnostics import warn
+from fastev.inputs.arguments import stamp
+from fastev.inputs.arrays import describe
 from fastev.recording.graph_tracer import trace_graph
 from fastev.recording.recorder import Recorder
 from fastev.recording.script_graphs import script_nodes
+from fastev.runtime.diagnostics import warn
 from fastev.summaries.graphs import Node, graph_event
 from fastev.torch_internals import (
     COMPILED_CHILD,

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fastev._proto.wire_pb2 import Summary
-from fastev.diagnostics import warn
-from fastev.health import nonfinite, statistics
-from fastev.health.tags import LOSS_SCALE, NONFINITE, WEIGHTS
+from fastev.checks import nonfinite, statistics
+from fastev.checks.tags import LOSS_SCALE, NONFINITE, WEIGHTS
 from fastev.pipeline.jobs import Output
 from fastev.recording.histograms import summaries
 from fastev.recording.recorder import Recorder
+from fastev.runtime.diagnostics import warn
 from fastev.summaries import text
 
 _NAMES_IN_A_WARNING = 3

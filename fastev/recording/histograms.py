@@ -11,12 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fastev.arguments import Stamp
-from fastev.arrays import Array, HostValues, is_partial, plain_floats
-from fastev.diagnostics import naming
 from fastev.histogram import Histogram
 from fastev.histogram.edges import DEFAULT, Bins
 from fastev.histogram.tallies import split_slots
+from fastev.inputs.arguments import Stamp
+from fastev.inputs.arrays import Array, HostValues, is_partial, plain_floats
 from fastev.kernels import rows
 from fastev.kernels.batches import SMALL, count_together, is_small, tally_together
 from fastev.kernels.cpu import as_quick_as_a_copy, compiled_kernel
@@ -26,7 +25,8 @@ from fastev.kernels.protocol import DeviceValues, Plan
 from fastev.pipeline.jobs import Job, Output
 from fastev.recording.recorder import Recorder
 from fastev.recording.snapshots import take_snapshot
-from fastev.settings import forced_kernel
+from fastev.runtime.diagnostics import naming
+from fastev.runtime.settings import forced_kernel
 from fastev.summaries.histograms import BOUNDED, histogram_summaries, row_summaries
 from fastev.summaries.scalars import scalar_summary
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from fastev._proto.wire_pb2 import Summary
-from fastev.arguments import Stamp, labels_for, positive_float, positive_int, value_count
-from fastev.arrays import Array, describe, to_reals
-from fastev.diagnostics import require
+from fastev.inputs.arguments import Stamp, labels_for, positive_float, positive_int, value_count
+from fastev.inputs.arrays import Array, describe, to_reals
 from fastev.recording.pictures import pillow_batch
 from fastev.recording.recorder import Recorder, check_event_size
+from fastev.runtime.diagnostics import require
 from fastev.summaries import pixels
 
 Image = require("PIL.Image", "media", "logging images and videos")

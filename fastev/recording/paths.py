@@ -11,7 +11,7 @@ import posixpath
 import re
 import zlib
 
-from fastev.arguments import tag_text
+from fastev.inputs.arguments import tag_text
 
 _LONGEST_NAME, _LONGEST_PATH = 200, 800  # In bytes. File systems and object stores allow more.
 _RESERVED = r'|[<>:"|?*]|[ .]$' if os.name == "nt" else ""

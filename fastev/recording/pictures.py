@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastev.arrays import Array, describe
+from fastev.inputs.arrays import Array, describe
 from fastev.summaries.pixels import to_bytes
 
 

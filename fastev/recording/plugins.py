@@ -12,10 +12,17 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from fastev._proto.wire_pb2 import Summary
-from fastev.arguments import Stamp, positive_float, positive_int, stamp, tag_text, value_count
-from fastev.arrays import Array, describe, is_tensor, to_numpy, to_reals
-from fastev.diagnostics import require
+from fastev.inputs.arguments import (
+    Stamp,
+    positive_float,
+    positive_int,
+    stamp,
+    tag_text,
+    value_count,
+)
+from fastev.inputs.arrays import Array, describe, is_tensor, to_numpy, to_reals
 from fastev.recording.recorder import Recorder, check_event_size
+from fastev.runtime.diagnostics import require
 from fastev.summaries import audio, layouts
 from fastev.summaries.graphs import graph_event
 from fastev.summaries.meshes import mesh_summary, part_tag

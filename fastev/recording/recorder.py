@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from fastev._proto.wire_pb2 import Event, Summary
-from fastev.arguments import Stamp, tag_text
-from fastev.arrays import Array
-from fastev.diagnostics import WarnOnce
 from fastev.format.records import MAX_EVENT_BYTES
 from fastev.format.scalars import Series, series
+from fastev.inputs.arguments import Stamp, tag_text
+from fastev.inputs.arrays import Array
 from fastev.pipeline.jobs import Job, Output, output_bytes
 from fastev.pipeline.pipeline import Pipeline
 from fastev.recording.snapshots import take_snapshot
-from fastev.settings import forces_device_kernel
+from fastev.runtime.diagnostics import WarnOnce
+from fastev.runtime.settings import forces_device_kernel
 
 MAX_TAGS = 1 << 14
 """How many tags are remembered. Past that the memory starts afresh, so it stays bounded."""

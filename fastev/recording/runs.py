@@ -7,13 +7,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from fastev.arguments import Stamp, items, label_text, stamp, tag_text
-from fastev.arrays import to_float
-from fastev.diagnostics import naming
+from fastev.inputs.arguments import Stamp, items, label_text, stamp, tag_text
+from fastev.inputs.arrays import to_float
 from fastev.recording.paths import named_run, scalars_run
 from fastev.recording.recorder import Recorder
 from fastev.recording.scalars import log_scalars
 from fastev.recording.trackers import Trackers
+from fastev.runtime.diagnostics import naming
 from fastev.summaries.hparams import check_domains, flattened, session_summaries
 
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from fastev._proto.wire_pb2 import Summary
-from fastev.arguments import Stamp
-from fastev.arrays import is_partial, is_tensor, plain_tensor, to_float
-from fastev.diagnostics import naming
+from fastev.inputs.arguments import Stamp
+from fastev.inputs.arrays import is_partial, is_tensor, plain_tensor, to_float
 from fastev.kernels.dispatch import stays_on_device
 from fastev.pipeline.jobs import Job
 from fastev.recording.recorder import Recorder
-from fastev.settings import forced_kernel
+from fastev.runtime.diagnostics import naming
+from fastev.runtime.settings import forced_kernel
 from fastev.summaries.scalars import double_tensor_summary, float_tensor_summary, scalar_summary
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastev.arrays import Array
+from fastev.inputs.arrays import Array
 from fastev.pipeline.buffers import Buffer
 from fastev.pipeline.pipeline import Pipeline
-from fastev.threads import cores_to_use, run_together
+from fastev.runtime.threads import cores_to_use, run_together
 
 _POOL_FROM = 1 << 15
 _ALIGNMENT = 64

@@ -21,11 +21,11 @@ from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from fastev.diagnostics import WarnOnce
 from fastev.format.records import payloads
 from fastev.pipeline.pipeline import Pipeline
 from fastev.pipeline.tap import Tap
-from fastev.threads import on_own_thread
+from fastev.runtime.diagnostics import WarnOnce
+from fastev.runtime.threads import on_own_thread
 
 _TORCH, _TENSORBOARDX = "torch.utils.tensorboard.writer", "tensorboardX.writer"
 _TENSORBOARD = "tensorboard.summary.writer.event_file_writer"

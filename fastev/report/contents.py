@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastev.arrays import Array
-from fastev.health import tags
-from fastev.health.findings import Finding
-from fastev.health.tags import ACTIVATIONS, GRADS, UPDATES, WEIGHTS
+from fastev.checks import tags
+from fastev.checks.findings import Finding
+from fastev.checks.tags import ACTIVATIONS, GRADS, UPDATES, WEIGHTS
 from fastev.histogram import Histogram
+from fastev.inputs.arrays import Array
 from fastev.reading.runs import Run
 from fastev.report import grids, rules
 from fastev.report.curves import Curve, is_loss, words

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastev.arrays import Array
+from fastev.inputs.arrays import Array
 
 _LOSS = {"loss", "losses", "nll", "xent", "crossentropy"}
 _ABOUT_A_LOSS = {

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastev.arrays import Array
 from fastev.histogram import Histogram
 from fastev.histogram.edges import DEFAULT
+from fastev.inputs.arrays import Array
 from fastev.report.curves import Curve, group_starts
 
 ABSENT = -1.0

@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastev.arrays import Array
-from fastev.diagnostics import require
-from fastev.health import tags
-from fastev.health.tags import ACTIVATIONS, GRADS
+from fastev.checks import tags
+from fastev.checks.tags import ACTIVATIONS, GRADS
+from fastev.inputs.arrays import Array
 from fastev.report import grids
 from fastev.report.contents import Contents, Tensor
 from fastev.report.curves import Curve, thinned
 from fastev.report.summary import Json, verdict
+from fastev.runtime.diagnostics import require
 
 # A column must be wider than a pixel, or the browser would drop some. The budgets are for the
 # whole page, and with many tensors or runs they thin it further.

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from fastev.arrays import Array
-from fastev.health.findings import Finding
+from fastev.checks.findings import Finding
+from fastev.inputs.arrays import Array
 from fastev.report.curves import Curve, words
 
 _CONTESTS = {

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fastev.health import tags
-from fastev.health.tags import ACTIVATIONS, GRADS, WEIGHTS
+from fastev.checks import tags
+from fastev.checks.tags import ACTIVATIONS, GRADS, WEIGHTS
 from fastev.report.contents import Contents
 from fastev.report.curves import Curve
 

@@ -8,7 +8,7 @@ import wave
 import numpy as np
 
 from fastev._proto.wire_pb2 import Summary
-from fastev.arrays import Array, describe
+from fastev.inputs.arrays import Array, describe
 
 _PCM_TYPES = ("uint8", "int8", "int16", "int32")
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from fastev.arrays import Array
+from fastev.inputs.arrays import Array
 from fastev.summaries.images import picture
 
 LONGEST_LABEL = 500

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from fastev._proto.graph_pb2 import GraphDef
 from fastev._proto.wire_pb2 import Event
-from fastev.arguments import tag_text, utf8
+from fastev.inputs.arguments import tag_text, utf8
 
 _PRODUCER = 22
 _LONGEST_ATTRIBUTE = 200

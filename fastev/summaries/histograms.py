@@ -16,7 +16,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastev._proto.wire_pb2 import HistogramProto, Summary
-from fastev.arrays import Array, describe, to_float, to_reals
 from fastev.format.records import (
     COUNTS_KEY,
     HISTO_KEY,
@@ -28,6 +27,7 @@ from fastev.format.records import (
 )
 from fastev.histogram import Histogram
 from fastev.histogram.edges import DEFAULT, is_default
+from fastev.inputs.arrays import Array, describe, to_float, to_reals
 
 BOUNDED = float(DEFAULT.values[-2])
 """Values of a smaller magnitude are in neither of the two unbounded buckets."""

@@ -16,10 +16,10 @@ from typing import Any
 
 from fastev._proto.plugins_pb2 import HParamsPluginData
 from fastev._proto.wire_pb2 import Summary
-from fastev.arguments import entries, items, label_text, value_count
-from fastev.arrays import describe, to_numpy
+from fastev.inputs.arguments import entries, items, label_text, value_count
+from fastev.inputs.arrays import describe, to_numpy
 from fastev.summaries.tensors import plugin_summary
-from fastev.trees import Pairs, leaves
+from fastev.summaries.trees import Pairs, leaves
 
 _MOST_LISTED = 1000
 _Value = HParamsPluginData.Value

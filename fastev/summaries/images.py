@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from fastev._proto.wire_pb2 import Summary
-from fastev.arrays import Array
+from fastev.inputs.arrays import Array
 
 Image.preinit()  # Or the first `save` would import its formats, on a background thread.
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from fastev._proto.plugins_pb2 import Layout
 from fastev._proto.wire_pb2 import DT_STRING, Summary, TensorProto
-from fastev.arguments import entries, items, label_text, tag_text
-from fastev.arrays import describe
+from fastev.inputs.arguments import entries, items, label_text, tag_text
+from fastev.inputs.arrays import describe
 from fastev.summaries.tensors import plugin_summary, shape_proto
 
 TAG = "custom_scalars__config__"

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastev._proto.plugins_pb2 import MeshPluginData
 from fastev._proto.wire_pb2 import Summary
-from fastev.arrays import Array
+from fastev.inputs.arrays import Array
 from fastev.summaries.tensors import plugin_summary, tensor_proto
 
 

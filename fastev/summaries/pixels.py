@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastev.arrays import Array, describe
+from fastev.inputs.arrays import Array, describe
 
 _CHANNELS = (1, 2, 3, 4)  # Grey, grey and alpha, RGB, RGBA.
 _USUAL = {2: ("HW",), 3: ("CHW", "HWC", "NHW"), 4: ("NCHW", "NHWC")}

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastev._proto.plugins_pb2 import PrCurvePluginData
 from fastev._proto.wire_pb2 import DT_FLOAT, Summary, TensorProto
-from fastev.arrays import Array
+from fastev.inputs.arrays import Array
 from fastev.summaries.tensors import plugin_summary, shape_proto
 
 

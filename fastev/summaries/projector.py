@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf import text_format
 
 from fastev._proto.plugins_pb2 import ProjectorConfig
-from fastev.arrays import Array
+from fastev.inputs.arrays import Array
 
 CONFIG = "projector_config.pbtxt"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from fastev._proto.wire_pb2 import Summary, SummaryMetadata, TensorProto, TensorShapeProto
-from fastev.arrays import Array
+from fastev.inputs.arrays import Array
 
 DTYPES = {
     **{f"{sign}int{n}": f"DT_{sign.upper()}INT{n}" for sign in ("", "u") for n in (8, 16, 32, 64)},

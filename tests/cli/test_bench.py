@@ -10,8 +10,8 @@ import pytest
 
 import fastev
 from fastev import SummaryWriter
-from fastev.cli import training
-from fastev.cli.agreement import check_agreement
+from fastev.bench import training
+from fastev.bench.agreement import check_agreement
 
 
 def test_a_quick_run_reports_every_figure(tmp_path):

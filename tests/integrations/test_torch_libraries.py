@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fastev
-from tests.hooks.models import assert_holds, batch, logged, mlp, names, said, steps
+from tests.watching.models import assert_holds, batch, logged, mlp, names, said, steps
 
 
 def layers():

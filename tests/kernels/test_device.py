@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastev
 from fastev import Histogram, SummaryWriter
 from fastev.kernels import checks, cuda, torch_kernel, triton_kernel
-from tests.hooks.models import assert_holds, logged
 from tests.kernels.oracle import assert_exact
 from tests.readers import histograms, scalars, values
+from tests.watching.models import assert_holds, logged
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn]
 DTYPES += [torch.int64, torch.int16, torch.uint8, torch.uint32, torch.bool]

@@ -12,8 +12,8 @@ import torch
 
 from fastev import Histogram, SummaryWriter
 from fastev.kernels import checks, cuda, downloads
-from tests.hooks.models import said
 from tests.readers import ROOT, eventually, histograms, python, scalars
+from tests.watching.models import said
 
 
 class Device:

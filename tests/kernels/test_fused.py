@@ -11,9 +11,9 @@ from fastev.histogram.edges import DEFAULT
 from fastev.kernels import checks, downloads, torch_kernel, triton_kernel, triton_layout
 from fastev.kernels.protocol import DeviceValues, Plan
 from fastev.kernels.triton_compiler import Compilation
-from tests.hooks.models import assert_holds, logged
 from tests.kernels.oracle import assert_exact
 from tests.kernels.test_device import Operations, normal, unsupported
+from tests.watching.models import assert_holds, logged
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 

@@ -6,7 +6,7 @@ import torch
 import fastev
 from fastev.kernels import checks, torch_kernel
 from tests import readers
-from tests.hooks.models import mlp
+from tests.watching.models import mlp
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 from fastev.histogram.edges import DEFAULT
 from fastev.kernels import device, dispatch
 from fastev.kernels.protocol import SQUARES, DeviceValues
-from fastev.settings import forced_kernel
+from fastev.runtime.settings import forced_kernel
 from tests.kernels.test_exactness import FLOATS, KINDS, LAYOUTS, sample
 
 pytestmark = pytest.mark.usefixtures("kernel")

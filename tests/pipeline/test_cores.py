@@ -8,11 +8,12 @@ import threading
 import numpy as np
 import pytest
 
-from fastev import Histogram, SummaryWriter, threads
-from fastev.arguments import stamp
+from fastev import Histogram, SummaryWriter
+from fastev.inputs.arguments import stamp
 from fastev.kernels import numpy_kernel
 from fastev.pipeline.jobs import Job, prepare_together
 from fastev.pipeline.outgoing import Barrier
+from fastev.runtime import threads
 from tests import readers
 from tests.kernels.oracle import assert_exact, expected_buckets
 from tests.kernels.test_exactness import sample
@@ -120,6 +121,6 @@ def test_a_bad_setting_raises_at_the_call(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", ["half zeros", "mostly one value", "nonfinite"])
 def test_several_chunks_on_each_of_several_cores(name, kind, monkeypatch):
     monkeypatch.setenv("FASTEV_KERNEL", name)
-    monkeypatch.setattr("fastev.threads.thread_limit", lambda: 2)
+    monkeypatch.setattr("fastev.runtime.threads.thread_limit", lambda: 2)
     values = sample(kind, 2_500_003, np.float32)
     assert_exact(Histogram.of(values), values)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from fastev import SummaryWriter
-from fastev.arguments import stamp
+from fastev.inputs.arguments import stamp
 from tests import readers
 from tests.pipeline.scripts import script, steps
 

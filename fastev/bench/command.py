@@ -1,0 +1,82 @@
+"""`python -m fastev bench`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+from fastev.runtime.diagnostics import require
+
+_PARTS = ["writers", "training", "fresh", "import"]
+
+
+def bench(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m fastev bench", description="Measure fastev beside torch's SummaryWriter."
+    )
+    parser.add_argument("--quick", action="store_true", help="smaller work and no compiled kernel")
+    parser.add_argument("--json", metavar="FILE", help="also write the figures to FILE")
+    parser.add_argument("--device", default="cpu", help="where the tensors are: cpu or cuda")
+    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="parts to run")
+    options = parser.parse_args(argv)
+    try:
+        for module in ("rich", "torch", "tensorboard", "PIL", "sklearn"):
+            require(module, "bench", "the benchmark")
+    except ImportError as error:
+        parser.error(str(error))
+    import torch
+    from rich.console import Console
+
+    from fastev.bench.tables import print_report
+
+    try:
+        torch.zeros(1, device=options.device).item()
+    except (RuntimeError, AssertionError) as error:
+        parser.error(f"cannot use the device {options.device!r}: {error}")
+    if options.json:
+        try:  # Before the minutes of work, not after.
+            open(options.json, "a").close()
+        except OSError as error:
+            parser.error(str(error))
+    report = _measure(options.only, options.quick, options.device)
+    print_report(Console(highlight=False, markup=False), report)
+    if options.json:
+        with open(options.json, "w", encoding="utf-8") as file:
+            json.dump(report, file, indent=2)
+
+
+def _measure(parts: list[str], quick: bool, device: str) -> dict[str, Any]:
+    from rich.console import Console
+
+    from fastev.bench import fresh, measuring, training
+    from fastev.bench.models import MODELS
+    from fastev.bench.workloads import workloads
+
+    progress = Console(stderr=True, highlight=False, markup=False)
+    rounds, loops, pairs, processes, imports = (2, 1, 2, 1, 1) if quick else (7, 9, 400, 3, 21)
+    steps, every = (1 if quick else 10, 1) if device == "cpu" else (100 if quick else 1000, 100)
+    report: dict[str, Any] = {"hardware": measuring.hardware(device)}
+    with progress.status("measuring"):
+        field = measuring.contenders(jit=not quick, device=device)
+        if "writers" in parts:
+            report["workloads"] = []
+            for workload in workloads(quick, device):
+                progress.print(workload.name)
+                report["workloads"].append(measuring.compare(workload, field, rounds))
+        if "training" in parts:
+            progress.print("a training loop")
+            observers = training.observers(field)
+            report["training"] = training.compare_training(observers, steps, every, loops, device)
+            progress.print("steps that are not logged")
+            steps_of = {kind: training.unlogged_step(kind, pairs, device) for kind in MODELS}
+            report["unlogged_step"] = steps_of.pop("CNN") | {"others": steps_of}
+        if "fresh" in parts:
+            progress.print("new processes")
+            sizes, longer = ([(1, 1)], steps) if quick else ([(6, 1), (6, 40)], 10 * steps)
+            report["fresh_workloads"] = [fresh.compare(*size, processes, device) for size in sizes]
+            report["fresh_training"] = fresh.compare_training(longer, every, processes, device)
+        if "import" in parts:
+            progress.print("importing")
+            report["import"] = measuring.import_times(imports)
+    return report

@@ -1,0 +1,1 @@
+"""What users pass: steps, tags and text, array-likes, and containers of them."""

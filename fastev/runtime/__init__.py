@@ -1,0 +1,1 @@
+"""The process around fastev: threads, floating-point modes, warnings, settings, run names."""

@@ -1,0 +1,38 @@
+"""Keeping a hook's failures away from training."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from fastev.runtime.diagnostics import WarnOnce
+from fastev.torch_internals import Unsupported
+
+
+class ErrorBoundary:
+    """Turns the errors of logging into warnings, and gives each warning once."""
+
+    def __init__(self) -> None:
+        self.warn_once = WarnOnce()
+        self.has_failed = False
+
+    def failed(self, what: str, error: Exception) -> None:
+        """One cause gives one warning, however many tensors or steps it costs."""
+        self.has_failed = True
+        cause = f"{type(error).__name__}: {error}"
+        if isinstance(error, Unsupported):
+            self.warn_once(str(error))
+        else:
+            self.warn_once(f"watch could not log {what}: {cause}", cause)
+
+    @contextlib.contextmanager
+    def logging(self, what: str) -> Iterator[None]:
+        """A block whose error becomes a warning.
+
+        It changes none of torch's state, which Ctrl-C could leave changed. So gradients may be on
+        in it, and what is computed there must be detached first.
+        """
+        try:
+            yield
+        except Exception as error:
+            self.failed(what, error)

@@ -1,0 +1,67 @@
+"""Which steps are logged."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+from fastev.inputs.arguments import positive_int, step_number
+
+_REMEMBERED_REPEATS = 8
+
+
+class Schedule:
+    """Numbers the steps, and picks the first at or past each multiple of `every`.
+
+    Hooks must be in place before a step begins, when a callable cannot yet give its number. That
+    is foreseen from the latest strides, with room to spare if they vary.
+    """
+
+    def __init__(self, every: int | None, step: int | Callable[[], Any] | None) -> None:
+        self.every = None if every is None else positive_int(every, "every")
+        self.given = step is not None
+        self.insists = False
+        """Whether the next step is logged, whatever its number."""
+        self.first: int | None = None
+        self.last: int | None = None
+        self._ask = step if callable(step) else None
+        self._next = 0 if callable(step) else step_number(step)
+        self._strides: collections.deque[int] = collections.deque(maxlen=32)
+        self._reach = 0
+        self._since_repeat = _REMEMBERED_REPEATS
+
+    def advance(self) -> int | None:
+        """Count a step, and return its number if it is logged."""
+        step = self._now()
+        due = self._due(step)
+        self.insists &= not due
+        if self.last is None:
+            self.first = step
+        elif self._ask:
+            self._since_repeat = 0 if step == self.last else self._since_repeat + 1
+            if step > self.last:
+                self._strides.append(step - self.last)
+                longest = max(self._strides)
+                self._reach = longest if longest == min(self._strides) else 3 * longest
+        self.last, self._next = step, step + 1
+        return step if due else None
+
+    def foresees(self) -> bool:
+        """Whether the next step may be logged."""
+        if self._ask is None or self.every is None or self.insists:
+            return self._due(self._next)
+        return self.last is None or not self._reach or self._due(self.last + self._reach)
+
+    def stalled(self) -> bool:
+        """Whether a number that repeats, such as an epoch's, shows that this step is not logged."""
+        return self._since_repeat < _REMEMBERED_REPEATS and not self._due(self._now())
+
+    def _now(self) -> int:
+        return self._next if self._ask is None else step_number(self._ask())
+
+    def _due(self, step: int) -> bool:
+        if self.every is None or step == self.last:
+            return False
+        passed = self.last is not None and step // self.every > self.last // self.every
+        return self.insists or passed or step % self.every == 0
