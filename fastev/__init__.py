@@ -7,6 +7,7 @@ The names in `__all__` are public, and so are those of `fastev.integrations.kera
 import importlib
 from typing import TYPE_CHECKING
 
+from fastev.checks.coverage import Coverage
 from fastev.checks.findings import Finding
 from fastev.histogram import Histogram
 from fastev.runtime.directories import unique_dir
@@ -15,6 +16,7 @@ from fastev.writer import SummaryWriter
 __version__ = "0.1.0"
 
 __all__ = [
+    "Coverage",
     "Finding",
     "Histogram",
     "SummaryWriter",
@@ -29,16 +31,16 @@ __all__ = [
 if TYPE_CHECKING:
     from fastev.integrations._standin import install
     from fastev.reading.read import read
+    from fastev.watching.api import watch
     from fastev.watching.capture import capture
     from fastev.watching.profiler import trace_handler
-    from fastev.watching.watch import watch
 else:
     _ON_FIRST_USE = {
         "capture": "fastev.watching.capture",
         "install": "fastev.integrations._standin",
         "read": "fastev.reading.read",
         "trace_handler": "fastev.watching.profiler",
-        "watch": "fastev.watching.watch",
+        "watch": "fastev.watching.api",
     }
 
     def __getattr__(name: str) -> object:

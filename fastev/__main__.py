@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 
 import fastev
-from fastev.cli.terminal import printable
+from fastev.runtime.diagnostics import printable
 
 COMMANDS = {
     "report": ("cli.report:report", "show findings, losses and layers, as text or as a page"),

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+from fastev.checks.coverage import Coverage
 from fastev.checks.findings import Finding
 from fastev.checks.tags import ACTIVATIONS, GRADS, RMS, WEIGHTS
 from fastev.histogram.edges import DEFAULT
@@ -14,7 +15,7 @@ from fastev.inputs.arguments import Stamp, stamp
 from fastev.pipeline.earlier import logged_before
 from fastev.pipeline.encoder import Phase
 from fastev.pipeline.jobs import Output
-from fastev.recording.findings import log_finding
+from fastev.recording.findings import log_coverage, log_finding
 from fastev.recording.health import Reporter
 from fastev.recording.histograms import Counted, Request, Unreadable, log_histograms, reduce
 from fastev.recording.scalars import log_scalars
@@ -76,8 +77,11 @@ class Outlet:
         series = self._recorder.scalar_series(tag, "")
         self._recorder.pipeline.submit_scalars([(series, number, step, time.time())])
 
-    def add_finding(self, prefix: str, finding: Finding, broken: dict[str, list[str]]) -> None:
-        log_finding(self._recorder, prefix, finding, broken)
+    def add_finding(self, finding: Finding) -> None:
+        log_finding(self._recorder, finding)
+
+    def add_coverage(self, entries: list[Coverage], step: int) -> None:
+        log_coverage(self._recorder, entries, step)
 
     def add_charts(self, prefix: str) -> None:
         """Put all layers' RMS together in Custom Scalars, beside the user's own charts."""

@@ -15,6 +15,7 @@ import functools
 import importlib
 import inspect
 import itertools
+import operator
 import re
 import sys
 import weakref
@@ -31,6 +32,7 @@ OLDEST = (2, 4)
 
 _ABSENT: Any = object()
 _Result = TypeVar("_Result")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Unsupported(RuntimeError):
@@ -80,6 +82,16 @@ def first_arguments(code: CodeType, thread: int | None = None) -> Iterator[Any]:
     """The first variable of each running call of this code, from the inside out."""
     name = code.co_varnames[0]
     return (frame.f_locals.get(name) for frame in callers(thread) if frame.f_code is code)
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, a frame keeps the copy of them that is read, and so keeps them alive."""
+    own = frame.f_locals
+    found = dict(own)
+    is_copy = type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and sys.getrefcount(own) <= 3:  # Otherwise the program holds its `locals()`.
+        own.clear()
+    return found
 
 
 # Autocast and dispatch modes
@@ -150,24 +162,22 @@ def _is_torchs_own(mode: Any) -> bool:
     return hasattr(mode, "_mode_key") or bool(getattr(mode, "is_infra_mode", bool)())
 
 
-_FUNCTION_MODES = "torch.overrides:_get_current_function_mode_stack"
-_POP_FUNCTION_MODE, _PUSH_FUNCTION_MODE = "torch.overrides:_pop_mode", "torch.overrides:_push_mode"
+_no_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
 
 
-@functools.cache
-def why_no_function_modes() -> str:
-    """Missing: functions such as `F.relu` are not seen."""
-    return _lacking(_FUNCTION_MODES, _POP_FUNCTION_MODE, _PUSH_FUNCTION_MODE)
+def without_autograd() -> Any:
+    """As `without_autocast`, for a block that records no graph. Missing: the public switch."""
+    return (_no_autograd or torch.no_grad)()
 
 
-def remove_function_mode(mode: object) -> None:
-    """Wherever it is among this thread's, if it is."""
-    modes, pop, push = _find(_FUNCTION_MODES), _find(_POP_FUNCTION_MODE), _find(_PUSH_FUNCTION_MODE)
-    others = [one for one in modes() if one is not mode]
-    while mode in modes():
-        pop()
-    for other in others[len(modes()) :]:
-        push(other)
+_foreach_norm = _find("torch:_foreach_norm")
+
+
+def norms_of(tensors: list[torch.Tensor], order: float, dtype: torch.dtype) -> list[torch.Tensor]:
+    """In one operation, for dense tensors of one device and dtype. Missing: in one for each."""
+    if _foreach_norm:
+        return list(_foreach_norm(tensors, order, dtype=dtype))
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
 
 
 def changes_of(tensor: torch.Tensor) -> int | None:
@@ -204,7 +214,9 @@ def companions(module: nn.Module) -> list[Any]:
     table = getattr(module, "_load_state_dict_post_hooks", None)
     if not isinstance(table, collections.OrderedDict):
         return _companions
-    vars(table).setdefault("__reduce_ex__", functools.partial(_without, table, set()))
+    vars(table).setdefault(
+        "__reduce_ex__", functools.partial(_without, weakref.proxy(table), set())
+    )
     found: list[Any] = vars(table).setdefault("fastev's watchers", [])
     return found
 
@@ -221,7 +233,9 @@ _FORWARD_AD_ON = "torch._C:_is_fwd_grad_enabled"
 _TREE_MAP = "torch.utils._pytree:tree_map"
 BEFORE, AFTER = "_forward_pre_hooks", "_forward_hooks"
 WITH_KWARGS, ALWAYS = "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called"
+AFTER_WITH_KWARGS = "_forward_hooks_with_kwargs"
 _backward_id, _forward_ad_on = _find(_BACKWARD_ID), _find(_FORWARD_AD_ON)
+_transformed = _find("torch._C:_are_functorch_transforms_active") or bool  # Missing: it warns.
 _jit_tracing = _find("torch._C:_is_tracing") or _find("torch.jit:is_tracing")
 
 
@@ -229,7 +243,8 @@ _jit_tracing = _find("torch._C:_is_tracing") or _find("torch.jit:is_tracing")
 def why_no_module_hooks() -> str:
     """Empty if hooks are safe. Otherwise the other functions of this section must not be called."""
     needed = _BACKWARD_ID, _FORWARD_AD_ON, _MODES, _POP_MODE, _PUSH_MODE
-    return _lacking(*needed, of=nn.Module(), attributes=(BEFORE, AFTER, WITH_KWARGS, ALWAYS))
+    tables = BEFORE, AFTER, WITH_KWARGS, AFTER_WITH_KWARGS, ALWAYS
+    return _lacking(*needed, of=nn.Module(), attributes=tables)
 
 
 def why_no_capture() -> str:
@@ -239,6 +254,11 @@ def why_no_capture() -> str:
 def recomputing() -> bool:
     """Whether a forward pass is being repeated inside backward, as checkpointing does."""
     return bool(_backward_id() != -1)
+
+
+def in_transform() -> bool:
+    """Whether this is inside one of `torch.func`'s, whose tensors have no values of their own."""
+    return bool(_transformed())
 
 
 def in_autograd_function() -> bool:
@@ -251,16 +271,23 @@ def map_registered(change: Callable[[Any], Any], value: Any) -> Any:
     return _find(_TREE_MAP)(lambda part: part if part is value else change(part), value)
 
 
+def while_tracing(function: _Function) -> _Function:
+    """The compiler calls this function as it traces, and keeps only its result.
+
+    It is what `torch.compiler.assume_constant_result` does, without importing the compiler.
+    Missing: the function is traced too.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def eager_only(hook: Callable[..., None], traced: Callable[[], None]) -> Callable[..., None]:
     """A hook that is left out of all traces. `traced` is called if `torch.compile` meets it."""
 
+    @while_tracing
     def notice() -> None:
         if not _exporting():
             traced()
-
-    # What `torch.compiler.assume_constant_result` does, without importing the compiler: `notice`
-    # is called while tracing, and leaves nothing in the graph. Missing: `notice` is traced too.
-    vars(notice)["_dynamo_marked_constant"] = True
 
     def run(*args: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
@@ -309,7 +336,7 @@ class HiddenHooks:
         for name in (*flags, where):
             table = getattr(module, name)
             self.places.append((table, key))
-            reducer = functools.partial(_without, table, set())
+            reducer = functools.partial(_without, weakref.proxy(table), set())
             vars(table).setdefault("__reduce_ex__", reducer).args[1].add(key)
             vars(table)["values"] = functools.partial(_others, *vars(table)["__reduce_ex__"].args)
             table[key] = hook if name is where else True
@@ -348,7 +375,7 @@ _evading: weakref.WeakSet[HiddenHooks] = weakref.WeakSet()
 _taken_out: list[tuple[dict[int, Any], int, Any]] = []
 
 
-def _without(table: dict[int, Any], hidden: set[int], protocol: int) -> tuple[Any, ...]:
+def _without(table: Any, hidden: set[int], protocol: int) -> tuple[Any, ...]:
     others = [item for item in table.items() if item[0] not in hidden]
     return collections.OrderedDict, (), None, None, iter(others)
 
@@ -425,9 +452,14 @@ def any_compiled(modules: Iterable[nn.Module]) -> bool:
     return compiler_loaded() and any(
         COMPILED_CHILD in children(module)
         or getattr(module, "_compiled_call_impl", None) is not None
-        or _is_compiled(inspect.getattr_static(module, "forward"))
+        or _is_compiled(vars(module).get("forward") or forward_of(type(module)))
         for module in modules
     )
+
+
+def forward_of(kind: type) -> Any:
+    """As it is written. That of a TorchScript module cannot be had by `getattr`."""
+    return next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
 
 
 def _is_compiled(function: object) -> bool:
@@ -466,7 +498,7 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-# Loss scaling and clipping
+# Backward, loss scaling and clipping
 
 
 class Patch:
@@ -493,6 +525,39 @@ class Patch:
                 if getattr(self._owner, name) is wrapper:  # Ours stays if it is wrapped.
                     setattr(self._owner, name, wrapper.__wrapped__)
                     del self._wrappers[name]
+
+
+def _heard_backward(function: Callable[..., Any]) -> Callable[..., Any]:
+    def before(arguments: tuple[Any, ...], options: dict[str, Any]) -> list[Any]:
+        if len(arguments) != 5 or (_backward_id and recomputing()) or in_transform():
+            return []
+        roots, grads, _, _, inputs = arguments
+        adds = options.get("accumulate_grad", False)
+        return [one.backward_called(roots, grads, inputs, adds) for one in list(backward.listeners)]
+
+    def after(calls: list[Any]) -> None:
+        for call in filter(None, calls):
+            call()
+
+    heard, ended = untraced(before), untraced(after)
+
+    def run_backward(*arguments: Any, **options: Any) -> Any:
+        afterwards = heard(arguments, options)
+        result = function(*arguments, **options)
+        ended(afterwards)
+        return result
+
+    return run_backward
+
+
+_RUN_BACKWARD = "_engine_run_backward"
+backward = Patch(torch.autograd, {_RUN_BACKWARD: _heard_backward})
+"""Its listeners have `backward_called`, whose result is called afterwards. Missing: no loss is
+logged, and the norm before clipping is taken at torch's own clipping or at the step."""
+
+
+def why_no_backward() -> str:
+    return _lacking(":".join([torch.autograd.__name__, _RUN_BACKWARD]))
 
 
 class ScalerListener(Protocol):
@@ -551,11 +616,7 @@ def _heard_grouping(function: Callable[..., Any]) -> Callable[..., Any]:
         for listener in list(clipping.listeners):
             listener.about_to_clip(grads)
 
-    def traced() -> None:
-        for listener in list(clipping.listeners):
-            listener.clipping_compiled()
-
-    hook = eager_only(tell, traced)
+    hook = eager_only(tell, lambda: None)
 
     def group(lists: Any, *args: Any, **kwargs: Any) -> Any:
         hook(lists[0])
@@ -565,12 +626,7 @@ def _heard_grouping(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 clipping = Patch(nn.utils.clip_grad, {_GROUP: _heard_grouping})
-"""Its listeners have `about_to_clip(grads)` and `clipping_compiled()`."""
-
-
-def why_no_clipping() -> str:
-    """Missing: the norm before clipping is left out."""
-    return _lacking(":".join([nn.utils.clip_grad.__name__, _GROUP]))
+"""Its listeners have `about_to_clip(grads)`. Missing: the norms are taken as backward ends."""
 
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:
@@ -595,6 +651,58 @@ def gradient_scale(optimizer: Any) -> torch.Tensor | None:
             "itself and does not show by how much; call scaler.unscale_(optimizer) before the step"
         )
     return None
+
+
+# The autograd graph. Missing: no activation functions and no attention, and one warning.
+
+_NEXT_NUMBER, _NUMBER = "torch.autograd:_get_sequence_nr", "_sequence_nr"
+_SAVED, _RAW_SAVED = "_saved_", "_raw_saved_"
+_UNPACK = "torch._C._autograd:SavedTensor.unpack_hook"
+next_node_number: Callable[[], int] = _find(_NEXT_NUMBER)
+node_number: Callable[[Any], int] = operator.methodcaller(_NUMBER)
+"""Nodes are numbered in the order in which a thread makes them."""
+
+
+@functools.cache
+def why_no_nodes() -> str:
+    with without_modes(), torch.inference_mode(False), torch.enable_grad():
+        node = torch.zeros((), device="cpu", requires_grad=True).relu().grad_fn
+    saved = [f"{prefix}result" for prefix in (_SAVED, _RAW_SAVED)]
+    return _lacking(_NEXT_NUMBER, of=node, attributes=[_NUMBER, *saved])
+
+
+def saved_by(node: Any, name: str) -> Any:
+    """What a node has saved for backward, or None if reading it could change training.
+
+    Unpacking a tensor under checkpointing runs the forward code again. Older torches do not show
+    which are packed, so there none is read once any has been.
+    """
+    if (raw := getattr(node, _RAW_SAVED + name, None)) is not None and (
+        raw.unpack_hook if _find(_UNPACK) else _has_packed
+    ):
+        return None
+    try:
+        return getattr(node, _SAVED + name, None)
+    except RuntimeError:  # It has been changed in place, or freed.
+        return None
+
+
+_has_packed: list[bool] = []
+
+
+def _heard_packing(method: Callable[..., Any]) -> Callable[..., Any]:
+    def enter(self: Any) -> Any:
+        _has_packed[:] = [True]
+        return method(self)
+
+    return enter
+
+
+packing = Patch(
+    torch.autograd.graph.saved_tensors_hooks,
+    {} if _find(_UNPACK) else {"__enter__": _heard_packing},
+    _has_packed.clear,
+)
 
 
 # Many ranks

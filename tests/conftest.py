@@ -25,7 +25,7 @@ def no_unexpected_warning():
     """fastev reports a failure in the background by a warning, which must not go unnoticed."""
     with warnings.catch_warnings(record=True) as caught:
         yield
-    assert [str(each.message) for each in caught if each.filename == "fastev"] == []
+    assert [str(each.message) for each in caught if str(each.message).startswith("fastev: ")] == []
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

@@ -20,7 +20,7 @@ import fastev
 from fastev.bench.agreement import check_agreement
 from fastev.bench.measuring import Contender, Times, cpu_since, settle, spread, start_clock, using
 from fastev.bench.models import Training
-from fastev.watching.checks import is_sampled
+from fastev.watching.measurements import is_sampled
 
 Observer = Callable[
     [nn.Module, torch.optim.Optimizer, str, int],

@@ -1,1 +1,1 @@
-"""What a logged step says of a model, as plain values. No framework, protobuf or I/O."""
+"""Deciding what is wrong, from plain values. It imports no framework and does no I/O."""

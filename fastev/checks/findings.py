@@ -4,20 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import json
-
-KINDS = (
-    "nonfinite",
-    "spike",
-    "untrained",
-    "lost_updates",
-    "large_updates",
-    "dead_units",
-    "saturated",
-    "vanishing",
-    "exploding",
-    "underflow",
-    "attention",
-)
+import re
+from collections.abc import Mapping
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,19 +13,31 @@ class Finding:
     """A fault in training.
 
     Attributes:
-        kind: The rule that found it, such as "nonfinite" or "spike".
-        step: Where it happened, which may be before it was noticed.
+        kind: The check that found it, such as "nonfinite" or "spike".
+        step: When it happened, which may be before it was noticed.
         where: Names of modules or parameters, the most to blame first.
-        message: What was seen, with numbers, and what usually causes it.
+        message: What was seen, and what to change.
+        numbers: The finite numbers that the message gives, by name.
+        rank: The rank that found it, if there are several.
+        prefix: That of the watcher which found it.
     """
 
     kind: str
     step: int
     where: tuple[str, ...]
     message: str
+    numbers: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
+    rank: int | None = None
+    prefix: str = ""
+
+    @property
+    def text(self) -> str:
+        """The message, after any rank and prefix."""
+        rank = "" if self.rank is None else f"rank {self.rank}"
+        return ": ".join(filter(None, [rank, self.prefix, self.message]))
 
     def __str__(self) -> str:
-        return f"step {self.step}: {self.message}"
+        return f"step {self.step}: {self.text}"
 
 
 def encoded(finding: Finding) -> bytes:
@@ -45,7 +45,20 @@ def encoded(finding: Finding) -> bytes:
     return json.dumps(dataclasses.asdict(finding)).encode()
 
 
-def decoded(data: bytes) -> Finding:
+def decoded(data: bytes | str, prefix: str = "") -> Finding:
+    """`prefix` is that of its tag. Format 2 has it and the rank at the start of the message."""
     fields = json.loads(data)
-    where = tuple(map(str, fields["where"]))
-    return Finding(str(fields["kind"]), int(fields["step"]), where, str(fields["message"]))
+    message, rank = str(fields["message"]), fields.get("rank")
+    if "prefix" not in fields:
+        if ranked := re.match(r"rank (\d+): ", message):
+            message, rank = message[ranked.end() :], ranked[1]
+        message = message.removeprefix(f"{prefix}: ")
+    return Finding(
+        str(fields["kind"]),
+        int(fields["step"]),
+        tuple(map(str, fields["where"])),
+        message,
+        {name: float(number) for name, number in dict(fields.get("numbers", ())).items()},
+        None if rank is None else int(rank),
+        str(fields.get("prefix", prefix)),
+    )

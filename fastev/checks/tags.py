@@ -3,10 +3,8 @@
 from typing import NamedTuple
 
 WEIGHTS, GRADS, ACTIVATIONS, UPDATES = "weights", "grads", "activations", "updates"
-LOSS_SCALE = "loss scale"
-"""It explains a gradient's overflow, and is not written."""
 
-GRAD_NORM, NONFINITE = "health/grad_norm", "health/nonfinite"
+GRAD_NORM, LOSS = "health/grad_norm", "health/loss"
 RMS, UPDATE_RATIO = "health/rms/", "health/update_ratio/"
 ZEROS, SATURATED = "health/zeros/", "health/saturated/"
 LEARNING_RATE = "health/lr/"
@@ -21,6 +19,8 @@ FINDINGS, FINDING_FIELDS, PLUGIN = "health/findings", "health/findings/fields", 
 
 The events' steps rise, or TensorBoard would erase some. So only the fields have the true step.
 """
+COVERAGE = "health/coverage"
+"""A string tensor of `coverage.encoded` for PLUGIN, about the steps since the last such event."""
 
 
 class Key(NamedTuple):

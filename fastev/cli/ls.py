@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fastev.cli.source import add_source, load
-from fastev.cli.terminal import Parser, printable
+from fastev.cli.terminal import Parser
 from fastev.reading.runs import Run
+from fastev.runtime.diagnostics import printable
 
 _HEADINGS = ("tag", "kind", "points", "steps", "last")
 _POINTS = _HEADINGS.index("points")
@@ -51,7 +52,7 @@ def _rows(run: Run, everything: bool) -> Iterator[tuple[str, ...]]:
             text = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
             yield name, "hparam", "", "", _shortened(text)
         for finding in run.findings:
-            yield finding.kind, "finding", "", str(finding.step), _shortened(finding.message)
+            yield finding.kind, "finding", "", str(finding.step), _shortened(finding.text)
 
 
 def _aligned(rows: list[list[str]]) -> Iterator[str]:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from fastev.cli.report_text import as_json, as_text
 from fastev.cli.source import add_source, load
-from fastev.cli.terminal import Parser, Progress, printable
+from fastev.cli.terminal import Parser, Progress
 from fastev.report import page
 from fastev.report.contents import Contents
+from fastev.runtime.diagnostics import printable
 
 _WIDEST = 120
 

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from fastev.cli.terminal import printable
+from fastev.checks.base import Curve
 from fastev.report.contents import Contents
-from fastev.report.curves import Curve, group_starts
+from fastev.report.curves import group_starts
 from fastev.report.summary import Json, summary, verdict
+from fastev.runtime.diagnostics import printable
 
 _BARS, _SPARK = "▁▂▃▄▅▆▇█", 20
 _RUNS_IN_FULL, _QUIET_RUNS, _LOSSES, _LAYERS = 2, 20, 5, 6

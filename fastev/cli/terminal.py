@@ -7,6 +7,8 @@ import sys
 import time
 from typing import NoReturn
 
+from fastev.runtime.diagnostics import printable
+
 _QUIET_SECONDS, _REDRAW_SECONDS = 0.5, 0.1
 
 
@@ -18,13 +20,6 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
-
-
-def printable(text: str) -> str:
-    """On one line, with escapes for the characters that a terminal would act on."""
-    if text.isprintable():
-        return text
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
 
 
 class Progress:

@@ -72,6 +72,19 @@ def has_memory(tensor: torch.Tensor) -> bool:
         return False
 
 
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory under a storage of its own, to be read before the owner runs again.
+
+    `Tensor.numpy` keeps a storage from ever being resized, as FSDP and torch's observers must.
+    """
+    from torch.utils import dlpack
+
+    local = tensor.to_local() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+    if not (local.is_cpu and is_plain(local) and local.itemsize > 1 and local.numel()):
+        return tensor
+    return dlpack.from_dlpack(dlpack.to_dlpack(local.detach()))  # type: ignore[attr-defined]
+
+
 def plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The values that a tensor stands for, without autograd, quantisation or any wrapper."""
     if tensor.is_meta:

@@ -10,14 +10,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fastev.checks.findings import Finding
-from fastev.checks.judge import chosen_kinds
+from fastev.checks.runner import chosen_kinds
 from fastev.inputs.arguments import positive_int
 from fastev.integrations._peft import default_weights, unwrapped
 from fastev.runtime.diagnostics import warn
-from fastev.watching import ranks
-from fastev.watching.optimizers import tensors_of
+from fastev.watching.api import Watcher, watch
+from fastev.watching.distributed import ranks
 from fastev.watching.selection import Selection
-from fastev.watching.watch import Watcher, watch
+from fastev.watching.tracer.wrappers import tensors_of
 from fastev.writer import SummaryWriter
 
 

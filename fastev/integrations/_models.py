@@ -11,16 +11,16 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from fastev.torch_internals import callers, children, companions, own_parameters
+from fastev.torch_internals import callers, children, companions, own_parameters, variables_of
 from fastev.watching.selection import places
 
 _LIBRARIES = ("torch.", "fastev.")
 
 
-def unwatched_models(wanted: Iterable[int]) -> tuple[list[nn.Module], list[nn.Parameter]]:
+def unwatched_models(wanted: Iterable[int]) -> tuple[list[nn.Module], list[nn.Module]]:
     """The fewest outermost modules that hold the parameters with these ids.
 
-    Parameters of modules that have a watcher are left out, and returned apart.
+    Modules that have a watcher are left out, and returned apart.
     """
     modules = [one for one in gc.get_objects() if issubclass(type(one), nn.Module)]
     modules = [one for one in modules if "training" in vars(one)]  # Others are being built.
@@ -35,8 +35,8 @@ def unwatched_models(wanted: Iterable[int]) -> tuple[list[nn.Module], list[nn.Pa
         new = {id(one): one for one in parents.get(id(module), ()) if id(one) not in seen}
         around += new.values()
         seen.update(new)
-    watched = [p for module in around if companions(module) for p in module.parameters()]
-    left -= set(map(id, watched))
+    watched = [module for module in around if companions(module)]
+    left -= {id(parameter) for module in watched for parameter in module.parameters()}
     # A module may hold its parent, so that none is outermost.
     roots = [module for module in around if id(module) not in parents] or around
     holdings = [(root, set(map(id, root.parameters()))) for root in roots]
@@ -53,7 +53,7 @@ def name_of(model: nn.Module) -> str:
     """The variable or attribute that holds it in the outermost running code, or else its class."""
     frames = [f for f in callers() if not f.f_globals.get("__name__", "").startswith(_LIBRARIES)]
     for frame in reversed(frames):
-        variables = dict(frame.f_locals)
+        variables = variables_of(frame)
         for name, value in (
             variables | getattr(variables.pop("self", None), "__dict__", {})
         ).items():

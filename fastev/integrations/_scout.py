@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -28,20 +27,37 @@ from fastev.integrations._models import name_of, unwatched_models
 from fastev.integrations._peft import default_weights, unwrapped
 from fastev.outlet import Outlet, open_writers
 from fastev.runtime.diagnostics import warn
-from fastev.runtime.directories import default_dir, unique_dir
+from fastev.runtime.directories import script_dir
 from fastev.torch_internals import joining_call, untraced, why_no_module_hooks
-from fastev.watching import lookout, ranks
-from fastev.watching.attach import ShyHooks
+from fastev.watching.api import log_next_step, watch
+from fastev.watching.distributed import ranks
 from fastev.watching.error_boundary import ErrorBoundary
-from fastev.watching.optimizers import tensors_of
-from fastev.watching.selection import places
-from fastev.watching.watch import log_next_step, watch
+from fastev.watching.selection import fused_layer, places
+from fastev.watching.tracer import discovery
+from fastev.watching.tracer.hooks import Hooks, ModelHooks
+from fastev.watching.tracer.wrappers import tensors_of
 from fastev.writer import SummaryWriter
 
 MOST_SEARCHES = 64
 """Each goes through all of the program's objects. A model takes two."""
 
 _NOT_TRAINING = ("val", "test")
+
+
+class _Parameters:
+    """A set of them, by id. A weak reference would keep torch from swapping one, so each is known
+    for as long as the module or optimizer that it came with."""
+
+    def __init__(self) -> None:
+        self._owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._owners
+
+    def add(self, owner: nn.Module | Optimizer) -> None:
+        tensors = owner.parameters() if isinstance(owner, nn.Module) else tensors_of(owner)
+        for tensor in tensors:
+            self._owners.setdefault(id(tensor), owner)
 
 
 class Scout:
@@ -51,15 +67,14 @@ class Scout:
         self.has_found = False
         self._every, self._boundary, self._lock = every, ErrorBoundary(), threading.RLock()
         self._searches = 0
-        self._tripwires = ShyHooks()
+        self._tripwires = ModelHooks()
         self._own: SummaryWriter | None = None
         # With how many groups each had at its last step.
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        # By id: the parameters that have been looked for, and those that need nothing more.
-        self._sought: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
-        self._done: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
+        # The parameters that have been looked for, and those that need nothing more.
+        self._sought, self._done = _Parameters(), _Parameters()
         register_optimizer_step_post_hook(functools.partial(_call, untraced(self._stepped)))
-        lookout.precede(self._stepping)
+        discovery.precede(self._stepping)
 
     def made(self, optimizer: Optimizer) -> None:
         with self._lock, self._boundary.logging(f"the model of {type(optimizer).__name__}"):
@@ -88,7 +103,7 @@ class Scout:
                 self._optimizers[optimizer] = groups
                 if held := self._held_by(optimizer):
                     self._search(lambda m: any(id(p) in held for p in m.parameters()), late)
-                    self._done.update(held)
+                    self._done.add(optimizer)
 
     def _held_by(self, *optimizers: Optimizer) -> dict[int, nn.Parameter]:
         tensors = (tensor for optimizer in optimizers for tensor in tensors_of(optimizer))
@@ -106,18 +121,22 @@ class Scout:
             )
             return
         held = self._held_by(*self._optimizers)
-        self._sought.update(held)
+        for optimizer in list(self._optimizers):
+            self._sought.add(optimizer)
         models, watched = unwatched_models(held.keys())
-        self._done.update({id(p): p for p in watched})
+        for module in watched:
+            self._done.add(module)
         self.has_found |= bool(models or watched)
         for model in models:
-            self._sought.update(parameters := {id(p): p for p in model.parameters()})
+            self._sought.add(model)
             if is_due(model):
-                self._done.update(parameters)
+                self._done.add(model)
                 self._watch(model, late, alone=len(models) == 1)
             elif not why_no_module_hooks():
                 for place in places(model):
-                    self._tripwires.before(place, self._tripped, with_kwargs=True)
+                    if not isinstance(place.module, torch.jit.ScriptModule):
+                        wire = place.module, fused_layer(place), Hooks.before, self._tripped
+                        self._tripwires.add(*wire, with_kwargs=True)
         self._tripwires.settle()
 
     def _watch(self, model: nn.Module, late: bool, alone: bool) -> None:
@@ -153,8 +172,7 @@ class Scout:
         if theirs:
             return min(theirs, key=_is_for_evaluation)
         if self._own is None:
-            script = os.path.splitext(os.path.basename(sys.argv[0]))[0]
-            self._own = SummaryWriter(unique_dir(default_dir(f"_{script}")))
+            self._own = SummaryWriter(script_dir())
         return self._own
 
 

@@ -12,8 +12,8 @@ from transformers.trainer_callback import CallbackHandler
 from fastev.integrations._callback import Watching
 from fastev.runtime.directories import default_dir, unique_dir
 from fastev.torch_internals import first_arguments
-from fastev.watching.optimizers import outermost
-from fastev.watching.watch import log_next_step
+from fastev.watching.api import log_next_step
+from fastev.watching.tracer.wrappers import outermost
 from fastev.writer import SummaryWriter
 
 __all__ = ["Watch"]

@@ -14,18 +14,20 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from fastev._proto.wire_pb2 import Event, SessionLog, Summary
+from fastev.checks import coverage
 from fastev.format.columns import Columns, Layout, narrowed
 from fastev.format.framing import HEADER, Block
 from fastev.inputs.arrays import Array
 from fastev.reading import values
 from fastev.reading.histograms import Histograms
 from fastev.reading.runs import Run, Series
-from fastev.reading.values import FINDINGS, HISTOGRAMS, HPARAMS, IMAGES, SCALARS, TEXT
+from fastev.reading.values import COVERAGE, FINDINGS, HISTOGRAMS, HPARAMS, IMAGES, SCALARS, TEXT
 from fastev.summaries.text import SUFFIX
 
 _LEFT_OUT, _PURGE = -1, 0
 _LAST_STEP = np.iinfo(np.int64).max
 _MOST_LAYOUTS = 1 << 16
+_CHECKS = FINDINGS, COVERAGE
 
 
 class Collector:
@@ -148,9 +150,9 @@ class Collector:
             return kind, _LEFT_OUT
         number = self._numbers.get((kind, tag))
         if number is None:
-            name = tag.removesuffix(SUFFIX) if kind == TEXT else "" if kind == FINDINGS else tag
+            name = tag.removesuffix(SUFFIX) if kind == TEXT else "" if kind in _CHECKS else tag
             number = _LEFT_OUT
-            if kind == FINDINGS or self._wanted(name):
+            if kind in _CHECKS or self._wanted(name):
                 number = self._series.setdefault((kind, name), len(self._series))
             self._numbers[kind, tag] = number
         return kind, number
@@ -170,7 +172,7 @@ class Collector:
         names = itertools.islice(self._series, 1, None)
         for (kind, name), (start, end) in zip(names, itertools.pairwise(bounds), strict=True):
             columns = [column[start:end] for column in (steps, wall_times, found)]
-            if replace and kind != FINDINGS and end > start:
+            if replace and kind not in _CHECKS and end > start:
                 kept = np.append(columns[0][:-1] < _least_from_here(columns[0])[1:], True)
                 columns = [column[kept] for column in columns]
             self._store(kind, name, *columns)
@@ -182,6 +184,9 @@ class Collector:
             held = [self._objects[index] for index in found.astype(np.intp).tolist()]
         if kind == FINDINGS:
             self._run.findings.extend(held)
+            return
+        if kind == COVERAGE:
+            self._run.coverage.extend(coverage.joined(itertools.chain.from_iterable(held)))
             return
         if kind == HISTOGRAMS:
             held = Histograms(held)

@@ -34,12 +34,13 @@ def read(
 
     Returns a dict from each run's relative path to the run, with a `to_frame()` method. A run has
     `scalars`, `histograms`, `text` and `images`, which map tags to series of `steps`, `wall_times`
-    and `values`, and it has `hparams` and `findings`. Damage in a file is skipped with a warning.
+    and `values`, and it has `hparams`, `findings` and `coverage`. Damage in a file is skipped with
+    a warning.
 
     Args:
         path: A directory, an event file or an fsspec URL.
         runs: A glob or several, of the runs to read. `*` also matches a slash.
-        tags: The same for tags. Hyperparameters and findings are always read.
+        tags: The same for tags. Hyperparameters, findings and coverage are always read.
         overlaps: What to do where a tag's steps go back, as after a resume. With "replace", a
             point removes the earlier ones at its step and after, as it does in TensorBoard.
 

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from fastev.checks.coverage import Coverage
 from fastev.checks.findings import Finding
 from fastev.histogram import Histogram
 from fastev.inputs.arrays import Array
@@ -41,6 +42,7 @@ class Run:
     images: dict[str, Series[list[bytes]]] = dataclasses.field(default_factory=dict)
     hparams: dict[str, bool | float | str] = dataclasses.field(default_factory=dict)
     findings: list[Finding] = dataclasses.field(default_factory=list)
+    coverage: list[Coverage] = dataclasses.field(default_factory=list)
 
     def __repr__(self) -> str:
         sizes = (f"{name}: {len(held):,}" for name, held in vars(self).items() if held)

@@ -9,14 +9,14 @@ import numpy as np
 
 from fastev._proto.plugins_pb2 import HParamsPluginData
 from fastev._proto.wire_pb2 import DT_STRING, DataType, Summary, TensorProto
-from fastev.checks import findings, tags
+from fastev.checks import coverage, findings, tags
 from fastev.inputs.arrays import Array
 from fastev.reading.histograms import packed
 from fastev.summaries.tensors import DTYPES
 
 SCALARS, HISTOGRAMS, TEXT, IMAGES = "scalars", "histograms", "text", "images"
 """The names of TensorBoard's plugins, and of a `Run`'s attributes."""
-HPARAMS, FINDINGS = "hparams", "findings"
+HPARAMS, FINDINGS, COVERAGE = "hparams", "findings", "coverage"
 
 _BY_FIELD = {"simple_value": SCALARS, "histo": HISTOGRAMS, "image": IMAGES}
 _DTYPES = {DataType.Value(wire): np.dtype(name).newbyteorder("<") for name, wire in DTYPES.items()}
@@ -40,6 +40,8 @@ def kind_of(value: Summary.Value, field: str | None, plugin: str) -> str | None:
         return plugin
     if plugin == tags.PLUGIN and value.tag.endswith(tags.FINDING_FIELDS):
         return FINDINGS
+    if plugin == tags.PLUGIN and value.tag.endswith(tags.COVERAGE):
+        return COVERAGE
     if not plugin and value.tensor.dtype != DT_STRING:  # The event that named it may be damaged.
         shape = _shape(value.tensor)
         return SCALARS if not shape else HISTOGRAMS if shape[1:] == [3] else None
@@ -64,9 +66,12 @@ def content(value: Summary.Value, field: str | None, kind: str) -> Any:
     if kind == TEXT:
         return _text(tensor)
     try:
-        return findings.decoded(tensor.string_val[0])
-    except (LookupError, TypeError, OverflowError, RecursionError) as error:
-        raise ValueError("a finding lacks its fields") from error
+        if kind == COVERAGE:
+            return coverage.decoded(tensor.string_val[0])
+        prefix = value.tag.removesuffix(tags.FINDING_FIELDS).removesuffix("/")
+        return findings.decoded(tensor.string_val[0], prefix)
+    except (LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{value.tag} lacks its fields") from error
 
 
 def hparams_in(value: Summary.Value) -> dict[str, bool | float | str]:

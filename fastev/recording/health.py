@@ -5,15 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fastev._proto.wire_pb2 import Summary
-from fastev.checks import nonfinite, statistics
-from fastev.checks.tags import LOSS_SCALE, NONFINITE, WEIGHTS
+from fastev.checks import statistics
+from fastev.checks.tags import WEIGHTS
 from fastev.pipeline.jobs import Output
 from fastev.recording.histograms import summaries
 from fastev.recording.recorder import Recorder
-from fastev.runtime.diagnostics import warn
-from fastev.summaries import text
-
-_NAMES_IN_A_WARNING = 3
 
 
 class Reporter:
@@ -21,12 +17,9 @@ class Reporter:
 
     def __init__(self, recorder: Recorder, show_weights: bool) -> None:
         self._recorder = recorder
-        self._hidden = {LOSS_SCALE} if show_weights else {LOSS_SCALE, WEIGHTS}
-        self._alarmed = False
+        self._hidden = () if show_weights else (WEIGHTS,)
 
-    def report(
-        self, prefix: str, step: int, found: statistics.StepHistograms, alarm: bool = True
-    ) -> Iterator[Output]:
+    def report(self, prefix: str, found: statistics.StepHistograms) -> Iterator[Output]:
         tagged = [
             (self._recorder.tag(f"{prefix}{key}", "histogram"), one)
             for key, one in found.items()
@@ -46,8 +39,3 @@ class Reporter:
             )
         if health.value:
             yield health
-        if alarm and not self._alarmed and (broken := nonfinite.broken_tags(prefix, found)):
-            self._alarmed = True
-            warn(nonfinite.describe(step, broken, _NAMES_IN_A_WARNING, "{}", "; "))
-            markdown = nonfinite.describe(step, broken, len(found), "`{}`", "\n\n").encode()
-            yield text.text_summary(prefix + NONFINITE + text.SUFFIX, markdown)

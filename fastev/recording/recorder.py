@@ -37,7 +37,7 @@ class Recorder:
         self.charts: dict[object, Any] = {}
         """The custom scalar charts so far."""
         self.finding_steps: dict[str, int] = {}
-        """By a watcher's prefix, the step of the event that holds its last finding."""
+        """By the tag of findings or of coverage, the step of its last event."""
         self.group_runs: dict[str, None] = {}
         """The sub-runs of `add_scalars`, in order."""
         self.warn_once = WarnOnce(MAX_TAGS)

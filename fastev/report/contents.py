@@ -12,13 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from fastev.checks import tags
+from fastev.checks.base import Curve
 from fastev.checks.findings import Finding
+from fastev.checks.losses import words
+from fastev.checks.runner import check_curves
 from fastev.checks.tags import ACTIVATIONS, GRADS, UPDATES, WEIGHTS
 from fastev.histogram import Histogram
 from fastev.inputs.arrays import Array
 from fastev.reading.runs import Run
-from fastev.report import grids, rules
-from fastev.report.curves import Curve, is_loss, words
+from fastev.report import grids
+from fastev.report.curves import is_loss
 
 KINDS = (WEIGHTS, GRADS, ACTIVATIONS, UPDATES)
 OTHER, OTHER_GRADS = "other", "other grads"
@@ -118,15 +121,10 @@ class Contents:
         kinds = {finding.kind for finding in stored}
         more = [
             finding
-            for finding in rules.findings(self.losses, flags)
+            for finding in check_curves(self.losses, flags)
             if finding.kind not in kinds and (finding.kind == "nonfinite" or not self.is_checked)
         ]
         return sorted(stored + more, key=lambda finding: finding.step)
-
-    def prefix_of(self, finding: Finding) -> str:
-        """That of the watcher which found it. Its message begins with it, after any rank."""
-        message = re.sub(r"^rank \d+: ", "", finding.message)
-        return next((one for one in self.watchers if message.startswith(f"{one[:-1]}: ")), "")
 
     def _may_end_broken(self, tag: str) -> bool:
         """This spares unpacking all of its histograms."""

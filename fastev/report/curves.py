@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
-from typing import NamedTuple
-
 import numpy as np
 
+from fastev.checks.base import Curve
+from fastev.checks.losses import words
 from fastev.inputs.arrays import Array
 
 _LOSS = {"loss", "losses", "nll", "xent", "crossentropy"}
@@ -14,17 +13,6 @@ _ABOUT_A_LOSS = {
     *("scale", "scaler", "weight", "coef", "coefficient", "lambda", "lr", "time", "count"),
     *("best", "min", "std", "var", "diff", "delta", "ratio", "grad", "nonfinite"),
 }
-
-
-class Curve(NamedTuple):
-    """Steps rise."""
-
-    steps: Array
-    values: Array
-
-
-def words(tag: str) -> set[str]:
-    return {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", tag)}
 
 
 def is_loss(tag: str) -> bool:

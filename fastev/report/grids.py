@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastev.checks.base import Curve
 from fastev.histogram import Histogram
 from fastev.histogram.edges import DEFAULT
 from fastev.inputs.arrays import Array
-from fastev.report.curves import Curve, group_starts
+from fastev.report.curves import group_starts
 
 ABSENT = -1.0
 """In place of a size that was not logged."""

@@ -14,11 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fastev.checks import tags
+from fastev.checks.base import Curve
 from fastev.checks.tags import ACTIVATIONS, GRADS
 from fastev.inputs.arrays import Array
 from fastev.report import grids
 from fastev.report.contents import Contents, Tensor
-from fastev.report.curves import Curve, thinned
+from fastev.report.curves import thinned
 from fastev.report.summary import Json, verdict
 from fastev.runtime.diagnostics import require
 
@@ -99,7 +100,9 @@ def _run(name: str, run: Contents, limits: _Limits, advance: Callable[[], object
         "checked": run.is_checked,
         "verdict": verdict(run),
         "findings": [
-            dataclasses.asdict(one) | {"prefix": run.prefix_of(one)} for one in run.findings
+            dataclasses.asdict(one)
+            | {"message": one.text, "prefix": one.prefix and f"{one.prefix}/"}
+            for one in run.findings
         ],
         "losses": _curves(run.losses, blamed, limits),
         "norms": _curves(run.norms, blamed, limits),

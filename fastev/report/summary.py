@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fastev.checks import tags
+from fastev.checks.base import Curve
 from fastev.checks.tags import ACTIVATIONS, GRADS, WEIGHTS
 from fastev.report.contents import Contents
-from fastev.report.curves import Curve
 
 Json: TypeAlias = dict[str, Any]
 

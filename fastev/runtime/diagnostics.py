@@ -2,11 +2,14 @@
 
 import contextlib
 import importlib
+import os
 import sys
 import warnings
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
+_PACKAGE, _PYTHON = os.path.dirname(os.path.dirname(__file__)), os.path.dirname(os.__file__)
+_LIBRARIES = (os.path.join(_PACKAGE, ""), os.path.join(_PYTHON, ""), "<frozen ")
 _printing = False
 
 
@@ -16,18 +19,41 @@ def print_warnings() -> None:
     _printing = True
 
 
+def printable(text: str) -> str:
+    """On one line, with escapes for the characters that a terminal would act on."""
+    if text.isprintable():
+        return text
+    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+
+
+def say(message: str) -> None:
+    """Print a line on standard error, without ever raising."""
+    with contextlib.suppress(Exception):
+        print(f"fastev: {printable(message)}", file=sys.stderr)
+
+
 def warn(message: str) -> None:
     """Issue a `UserWarning`, from any thread, without ever raising.
 
     Python's own de-duplication is bypassed, so the caller decides what is said only once.
     """
-    text = f"fastev: {message}"
     if not _printing:
         with contextlib.suppress(Exception):  # `-W error` must end neither a worker nor training.
-            warnings.warn_explicit(text, UserWarning, "fastev", 0)
+            text = f"fastev: {printable(message)}"
+            warnings.warn_explicit(text, UserWarning, *users_line(), module="fastev")
             return
-    with contextlib.suppress(Exception):
-        print(text, file=sys.stderr)
+    say(message)
+
+
+def users_line() -> tuple[str, int]:
+    """The innermost place in this thread that is in no library. Failing that, the program."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not (file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file):
+            return file, frame.f_lineno
+        frame = frame.f_back
+    return sys.argv[0] or "<python>", 0
 
 
 class AlreadyTold(Exception):

@@ -3,12 +3,19 @@
 import itertools
 import os
 import socket
+import sys
 import time
 
 
 def default_dir(comment: str) -> str:
     """The directory that torch's writer would choose."""
     return os.path.join("runs", f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}{comment}")
+
+
+def script_dir() -> str:
+    """A new run directory that is named for the time, the host and the program."""
+    script = os.path.splitext(os.path.basename(sys.argv[0]))[0].strip("-")
+    return unique_dir(default_dir(script and f"_{script}"))
 
 
 def unique_dir(path: str | os.PathLike[str]) -> str:

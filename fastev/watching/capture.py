@@ -16,9 +16,9 @@ from fastev.inputs import nested
 from fastev.inputs.arguments import positive_int
 from fastev.runtime.diagnostics import warn
 from fastev.torch_internals import recomputing
-from fastev.watching.attach import Hooks
-from fastev.watching.eager import Eager
 from fastev.watching.selection import Selection, checked_model, pick_modules, places, selectors
+from fastev.watching.tracer.eager import Eager
+from fastev.watching.tracer.hooks import Hooks
 
 
 class Call(NamedTuple):

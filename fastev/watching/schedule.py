@@ -47,6 +47,11 @@ class Schedule:
         self.last, self._next = step, step + 1
         return step if due else None
 
+    def restart(self) -> None:
+        """Number the next step as the first."""
+        if self.first is not None:
+            self._next, self.first, self.last = self.first, None, None
+
     def foresees(self) -> bool:
         """Whether the next step may be logged."""
         if self._ask is None or self.every is None or self.insists:

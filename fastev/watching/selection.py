@@ -109,6 +109,16 @@ def places(model: nn.Module) -> list[Place]:
     return found
 
 
+def unwrapped(tree: list[Place]) -> list[Place]:
+    return [place for place in tree if _wrapped(place.module) is None]
+
+
+def fused_layer(place: Place) -> nn.Module | None:
+    """The layer around it that a hook would take off its fused path in eval() mode."""
+    around = (one.module for one in place.lineage())
+    return next((one for one in around if isinstance(one, nn.TransformerEncoderLayer)), None)
+
+
 def _join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
@@ -132,7 +142,7 @@ def pick_modules(
 
     If it is `wide`, True also picks the blocks and the model itself.
     """
-    real = [place for place in tree if _wrapped(place.module) is None]
+    real = unwrapped(tree)
     chosen: set[str] = set()
     for part in parts:
         picked = _default(real) if part is True else [p for p in real if _matches(part, p)]
@@ -193,7 +203,7 @@ def _picks(part: Any, name: str, parameter: nn.Parameter, place: Place) -> bool:
 
 def layers(tree: list[Place]) -> dict[str, Place]:
     """The blocks, and every module outside them that computes something itself."""
-    real = [place for place in tree if _wrapped(place.module) is None]
+    real = unwrapped(tree)
     blocks = {place.path for place in _blocks(real)}
     found: dict[int, Place] = {}
     for place in real:
@@ -204,18 +214,6 @@ def layers(tree: list[Place]) -> dict[str, Place]:
             found.setdefault(id(place.module), place)
     root = f"({ROOT_NAME})" if any(p.path == ROOT_NAME for p in found.values()) else ROOT_NAME
     return {place.path or root: place for place in found.values()}
-
-
-def entrances(tree: list[Place]) -> list[Place]:
-    """The model and its children, with the members in place of a list or dict of modules."""
-    found, open_paths = [], {""}
-    for place in tree:
-        if _wrapped(place.module) is None and place.path.rpartition(".")[0] in open_paths:
-            if isinstance(place.module, _UNCALLED):
-                open_paths.add(place.path)
-            else:
-                found.append(place)
-    return found
 
 
 def _blocks(tree: list[Place]) -> list[Place]:

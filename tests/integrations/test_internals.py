@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
 
 def said(recwarn):
-    return [str(one.message) for one in recwarn if one.filename == "fastev"]
+    return [str(one.message) for one in recwarn if str(one.message).startswith("fastev: ")]
 
 
 def keras_run(log_dir):

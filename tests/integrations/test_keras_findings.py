@@ -42,7 +42,7 @@ def findings_of(model, callback, x=X, y=Y, epochs=1, others=(), **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model.fit(x, y, 8, epochs, 0, [callback, *others], shuffle=False, **options)
-    said = [str(one.message) for one in caught if one.filename == "fastev"]
+    said = [str(one.message) for one in caught if str(one.message).startswith("fastev: ")]
     found = callback.findings[earlier:]
     assert [text for text in said if "/nonfinite" not in text] == [f"fastev: {f}" for f in found]
     assert fastev.read(callback.log_dir)["train"].findings == callback.findings

@@ -193,7 +193,7 @@ def test_a_failure_of_the_checks_costs_one_warning_and_the_loss_is_still_read(
     spoil = at(1, lambda: model.layers[1].bias.assign([np.nan]))
     with pytest.warns(UserWarning, match="fastev") as caught:
         model.fit(X, Y, 8, 2, 0, [callback, spoil])
-    said = [str(one.message) for one in caught if one.filename == "fastev"]
+    said = [str(one.message) for one in caught if str(one.message).startswith("fastev: ")]
     assert [text[8:33] for text in said] == [
         "only the loss is checked ",
         "step 9: epoch 2: loss bec",

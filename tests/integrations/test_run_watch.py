@@ -99,7 +99,7 @@ def test_under_torchrun_rank_0_writes(tmp_path):
 
 def test_a_model_that_has_a_watcher_is_left_alone_and_endless_models_are_given_up(tmp_path):
     script = """
-        import fastev.watching.watch, torch
+        import fastev.watching.api, torch
 
         def train(model, then=lambda model: None):
             optimizer = torch.optim.SGD(model.parameters(), 0.01)

@@ -259,7 +259,7 @@ def test_an_object_that_is_refused_holds_back_no_other(s3, tmp_path, refusal, ca
         for step in range(3):
             writer.add_scalar("a", 1, step)
             writer.flush()
-    first, last = (str(each.message) for each in caught if each.filename == "fastev")
+    first, last = (str(each.message) for each in caught if str(each.message).startswith("fastev: "))
     assert repr(name) in first and "1 events could not be stored" in last
     assert steps(s3.download(tmp_path)) == [0, 1, 2]
 

@@ -6,8 +6,9 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
+from fastev.checks.base import Curve
 from fastev.report import rules
-from fastev.report.curves import Curve, is_loss
+from fastev.report.curves import is_loss
 
 
 def curve(values):

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import fastev
+from fastev.checks.base import Curve
 from fastev.report import grids
-from fastev.report.curves import Curve, thinned
+from fastev.report.curves import thinned
 
 
 def random_curve(random, count):

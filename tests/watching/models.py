@@ -46,7 +46,7 @@ def hook_count(model, *optimizers):
 
 
 def said(recwarn):
-    return [str(one.message) for one in recwarn if one.filename == "fastev"]
+    return [str(one.message) for one in recwarn if str(one.message).startswith("fastev: ")]
 
 
 def steps(run):

@@ -14,7 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import checkpoint
 
 import fastev
-from fastev.watching.activations import MAX_CALLS
+from fastev.watching.histograms.activations import MAX_CALLS
 from tests.watching.models import (
     assert_holds,
     batch,

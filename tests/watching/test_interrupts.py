@@ -149,7 +149,7 @@ CASES += [("scaled", KeyboardInterrupt, LOGGED, True), ("plain", Injected, BEFOR
 @pytest.mark.parametrize(("style", "error", "struck", "checks"), CASES)
 def test_at_every_call(run, style, struck, error, checks, monkeypatch):
     # The step that is struck is sampled too, so each has the same calls.
-    monkeypatch.setattr("fastev.watching.checks.is_sampled", lambda age: sampling)
+    monkeypatch.setattr("fastev.watching.measurements.is_sampled", lambda age: sampling)
     sampling = False
     if style == "compiled" and TORCH < (2, 6):
         style = "plain"

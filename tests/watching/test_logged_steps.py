@@ -8,7 +8,7 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from torch import nn
 
 import fastev
-from fastev.watching.collectors import LocalCollector
+from fastev.watching.histograms.collectors import LocalCollector
 from tests.readers import scalars, values
 from tests.watching.models import assert_holds, batch, logged, mlp, names, sgd, train
 from tests.watching.planted import Residual, adam

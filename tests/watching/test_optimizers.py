@@ -67,7 +67,7 @@ def test_gradients_of_an_unknown_scale_are_left_out(writer, run, unscale, recwar
         for _ in range(2):
             scaled_step(model, optimizer, scaler, unscale=unscale)
     writer.close()
-    said = [str(one.message) for one in recwarn if one.filename == "fastev"]
+    said = [str(one.message) for one in recwarn if str(one.message).startswith("fastev: ")]
     assert steps(run)["weights/0.weight"] == steps(run)["activations/1"] == [0, 1]
     if unscale:
         assert not said

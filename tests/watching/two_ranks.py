@@ -19,7 +19,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fastev
-from fastev.watching import ranks
+from fastev.watching.distributed import ranks
 from tests.watching.models import TORCH, batch, mlp, sgd
 from tests.watching.planted import Residual, adam, fit, loss_of
 
@@ -287,7 +287,10 @@ def main(rank, directory):
             warnings.simplefilter("always")
             with fastev.SummaryWriter(directory / name / str(rank)) as writer:
                 result = function(rank, writer)
-        results[name] = result, [str(w.message) for w in said if w.filename == "fastev"]
+        results[name] = (
+            result,
+            [str(w.message) for w in said if str(w.message).startswith("fastev: ")],
+        )
         dist.barrier()
     torch.save(results, directory / f"{rank}.pt")
     dist.destroy_process_group()

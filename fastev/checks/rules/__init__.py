@@ -1,1 +1,1 @@
-"""A file for each kind of finding. docs/findings.md has their definitions and false alarms."""
+"""A file for each check. `runner` finds them, so a new one is listed nowhere else."""

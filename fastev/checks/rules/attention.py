@@ -1,37 +1,79 @@
-"""Attention logits that are far too large."""
-
 from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from fastev.checks.base import Check, Probe, Streak, named
+from fastev.checks.events import Pass
 from fastev.checks.findings import Finding
-from fastev.checks.pulse import Pulse
-from fastev.checks.rules.rule import Rule, Streak, named
+from fastev.checks.step_record import StepRecord
 
+if TYPE_CHECKING:
+    from fastev.watching.tracer.graph import Operation
+
+ATTENTION = "attention"
 TYPICAL, ANY_HEAD = 50.0, 2000.0
 """A healthy model has a few heads in the hundreds, such as one that finds the previous token."""
 SAMPLES = 2
+_HEADS, _QUERIES, _KEYS, _MOST_SITES = 32, 16, 512, 512
 
 
-class AttentionLogits(Rule):
+class AttentionProbe(Probe):
+    """For some queries of each head: the largest logit, less their mean."""
+
+    def operations(self, forward: Pass, operations: list[Operation]) -> None:
+        found = self.found.setdefault(ATTENTION, [])
+        for one in operations if forward.training else ():
+            if len(found) < _MOST_SITES and (attention := one.attention()):
+                query, key, scale = attention
+                if query is None or key is None:
+                    self.missing[ATTENTION] = one.why_unreadable
+                    continue
+                group = len(query) // len(key)  # So many heads share their keys.
+                query, key = query[:_HEADS, -_QUERIES:], key[:_HEADS, -_KEYS:]
+                key = key.repeat_interleave(group, 0)[:_HEADS] if group > 1 else key
+                logits = self.meter.product(query, key.mT) * scale
+                spreads = (logits.amax(-1) - logits.mean(-1)).flatten()
+                found.append((one.module.name, self.meter.copy(spreads)))
+
+
+class AttentionLogits(Check):
+    """Attention logits are so large that the softmax passes little gradient.
+
+    It is found when a query's highest logit is typically 50 above its mean, or once 2,000, for two
+    samples. The logits are worked out again from 16 queries of each head, without any mask.
+
+    Cure: Check the 1/sqrt(d) scale, normalise queries and keys, or lower the learning rate.
+
+    False alarms: Attention that is meant to be hard.
+
+    Bad:
+        layer = nn.TransformerEncoderLayer(8, 1, 16)
+        nn.init.normal_(layer.self_attn.in_proj_weight, std=5)
+        train(layer)
+
+    Good:
+        train(nn.TransformerEncoderLayer(8, 1, 16))
+    """
+
     kind = "attention"
+    needs: ClassVar = {ATTENTION: "no attention was seen"}
+    probe = AttentionProbe
     causes = ("large_updates", "exploding")
-    sampled = True
 
     def __init__(self) -> None:
         super().__init__()
         self._streak = Streak()
 
-    def see(self, pulse: Pulse) -> Finding | None:
-        if not pulse.attention:
-            return None
+    def see(self, record: StepRecord) -> Finding | None:
         large = []
-        for where, spreads in pulse.attention:
+        for where, spreads in record.probed[ATTENTION]:
             typical, largest = float(np.median(spreads)), float(spreads.max())
             if typical > TYPICAL or largest > ANY_HEAD:
                 large.append((where, typical, largest))
-        length = self._streak.note(large, pulse.step)
-        self.curious = length == 1
+        length = self._streak.note(large, record.step)
+        self.suspicious = length == 1
         if length < SAMPLES:
             return None
         large.sort(key=lambda one: one[1], reverse=True)
@@ -43,4 +85,6 @@ class AttentionLogits(Rule):
             f"{typical:.3g} above its mean, and up to {largest:.3g}, so the softmax is one-hot and "
             "passes little gradient. Check the 1/sqrt(d) scale, normalise queries and keys, or "
             "lower the learning rate.",
+            typical=typical,
+            largest=largest,
         )

@@ -1,24 +1,35 @@
-"""Steps that rewrite the weights."""
-
 from __future__ import annotations
 
 import math
+from typing import ClassVar
 
+from fastev.checks.base import UPDATES, Check, Streak, listed
 from fastev.checks.findings import Finding
-from fastev.checks.pulse import Pulse
-from fastev.checks.rules.rule import Rule, Streak, listed
+from fastev.checks.step_record import StepRecord
 
 RATIO, SAMPLES = 0.5, 3
 
 
-class LargeUpdates(Rule):
-    """Large steps inflate a weight, so they are set against its size when it was first seen.
+class LargeUpdates(Check):
+    """Steps are so large that they rewrite the weights.
 
-    One that starts at or near zero is taken to have the size that torch would have given it.
+    It is found when an update is over half of the size that a matrix began with, for three samples
+    in a row. A matrix that starts near zero is taken to have the size that torch would give it.
+    L-BFGS is exempt, and so is a lone matrix whose gradient falls.
+
+    Cure: Lower the learning rate or warm it up, or check the scale of the loss.
+
+    False alarms: A matrix that is meant to grow a hundredfold.
+
+    Bad:
+        train(mlp(), lr=1.0)
+
+    Good:
+        train(mlp(), lr=0.01)
     """
 
     kind = "large_updates"
-    sampled = True
+    needs: ClassVar = UPDATES
 
     def __init__(self) -> None:
         super().__init__()
@@ -27,12 +38,12 @@ class LargeUpdates(Rule):
         self._norm = self._calm_rate = 0.0  # As the streak began, and before it.
         self._opening: dict[str, float] = {}  # Its first ratios, which later ones only compound.
 
-    def see(self, pulse: Pulse) -> Finding | None:
+    def see(self, record: StepRecord) -> Finding | None:
         ratios = {}
-        for name, change in pulse.changes.items():
-            if (part := pulse.parts[name]).is_matrix:
+        for name, change in record.changes.items():
+            if (info := record.parameters[name]).is_matrix:
                 if name not in self._sizes:
-                    inputs = max(math.prod(part.shape[1:]), part.shape[0] * (not change.rms))
+                    inputs = max(math.prod(info.shape[1:]), info.shape[0] * (not change.rms))
                     self._sizes[name] = max(change.rms, (3 * inputs) ** -0.5)
                 if change.stepped:
                     ratios[name] = change.stepped / self._sizes[name]
@@ -40,15 +51,15 @@ class LargeUpdates(Rule):
             return None
         large = {name: ratio for name, ratio in ratios.items() if ratio > RATIO}
         if not self._streak.length:
-            self._norm, self._opening = pulse.norm, large
-        elif len(ratios) == 1 and pulse.norm < self._norm:
+            self._norm, self._opening = record.norm, large
+        elif len(ratios) == 1 and record.norm < self._norm:
             large = {}  # A lone matrix goes as far as its targets ask, and its gradient falls.
         if not large:
-            self._calm_rate = pulse.rate or 0.0
+            self._calm_rate = record.rate or 0.0
         # At a rate that did no harm before, they are what a spike has left in the momentum.
-        self.causes = ("spike",) if 0 < (pulse.rate or 0) < 2 * self._calm_rate else ()
-        length = self._streak.note(large, pulse.step)
-        self.curious = 0 < length < SAMPLES
+        self.causes = ("spike",) if 0 < (record.rate or 0) < 2 * self._calm_rate else ()
+        length = self._streak.note(large, record.step)
+        self.suspicious = 0 < length < SAMPLES
         if length < SAMPLES:
             return None
         names = sorted(self._opening, key=self._opening.__getitem__, reverse=True)
@@ -58,6 +69,7 @@ class LargeUpdates(Rule):
             f"steps rewrite {listed(names)}: one update was {self._opening[names[0]]:.3g} times "
             "the size that the weights began with, where 0.001 to 0.01 is usual. Lower the "
             "learning rate"
-            + (f", which is up to {pulse.rate:.3g}" if pulse.rate else "")
+            + (f", which is up to {record.rate:.3g}" if record.rate else "")
             + ", or check the scale of the loss.",
+            ratio=self._opening[names[0]],
         )

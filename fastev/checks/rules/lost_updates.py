@@ -1,12 +1,11 @@
-"""Steps that round away."""
-
 from __future__ import annotations
 
 import math
+from typing import ClassVar
 
+from fastev.checks.base import GRADIENTS, UPDATES, Check, Streak, grouped
 from fastev.checks.findings import Finding
-from fastev.checks.pulse import Pulse
-from fastev.checks.rules.rule import Rule, Streak, grouped
+from fastev.checks.step_record import StepRecord
 
 SHARE, SAMPLES = 0.7, 3
 NARROW = ("bfloat16", "float16")
@@ -14,10 +13,29 @@ FROM_AGE = 16
 """Before this, and while the learning rate rises, steps may be meant to be tiny."""
 
 
-class LostUpdates(Rule):
+class LostUpdates(Check):
+    """Steps are so small that they round away.
+
+    It is found when, in over half of the matrices by size, 70% of the values that have a gradient
+    do not move, for three samples. If some are 16-bit, only those count. It waits until step 16 and
+    the end of warm-up. It ignores matrices that once moved, since those look like a run that has
+    converged, and so misses steps that round away only after the learning rate drops.
+
+    Cure: Keep the weights in float32 and use autocast, or raise the learning rate.
+
+    False alarms: A run that is resumed at a tiny learning rate.
+
+    Bad:
+        train(mlp().bfloat16(), lr=1e-5, dtype=torch.bfloat16)
+
+    Good:
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+            train(mlp(), lr=1e-5)
+    """
+
     kind = "lost_updates"
+    needs: ClassVar = UPDATES | GRADIENTS
     causes = ("vanishing", "dead_units", "underflow", "saturated", "large_updates", "exploding")
-    sampled = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -25,37 +43,40 @@ class LostUpdates(Rule):
         self._moved: set[str] = set()
         self._rate = self._top_rate = 0.0
 
-    def see(self, pulse: Pulse) -> Finding | None:
+    def see(self, record: StepRecord) -> Finding | None:
         shares = {
             name: change.lost
-            for name, change in pulse.changes.items()
-            if change.lost is not None and pulse.parts[name].is_matrix
+            for name, change in record.changes.items()
+            if change.lost is not None and record.parameters[name].is_matrix
         }
-        narrow = {name: lost for name, lost in shares.items() if pulse.parts[name].dtype in NARROW}
+        narrow = {
+            name: lost for name, lost in shares.items() if record.parameters[name].dtype in NARROW
+        }
         if not (shares := narrow or shares):
             return None
         # Steps that once took hold and no longer do are those of a run that has converged.
         self._moved.update(name for name, lost in shares.items() if lost < SHARE / 2)
-        rate = 1.0 if pulse.rate is None else pulse.rate
+        rate = 1.0 if record.rate is None else record.rate
         steady = self._top_rate / 2 <= rate <= self._rate and rate > 0
         self._rate, self._top_rate = rate, max(self._top_rate, rate)
-        sizes = {name: math.prod(pulse.parts[name].shape) for name in shares}
+        sizes = {name: math.prod(record.parameters[name].shape) for name in shares}
         stuck = [name for name in shares if shares[name] >= SHARE and name not in self._moved]
         size = sum(sizes[name] for name in stuck)
         seen = 2 * size > sum(sizes.values())
-        if self._streak.note(seen, pulse.step) < SAMPLES or pulse.age < FROM_AGE or not steady:
+        if self._streak.note(seen, record.step) < SAMPLES or record.age < FROM_AGE or not steady:
             return None
         stuck.sort(key=shares.__getitem__, reverse=True)
         lost = sum(shares[name] * sizes[name] for name in stuck) / size
-        dtype = pulse.parts[stuck[0]].dtype
+        dtype = record.parameters[stuck[0]].dtype
         return self.finding(
             self._streak.since,
             stuck,
-            f"steps round away in {grouped(stuck, pulse.parts)}: {lost:.0%} of the {dtype} values "
-            "that have a gradient do not change. "
+            f"steps round away in {grouped(stuck, record.parameters)}: {lost:.0%} of the {dtype} "
+            "values that have a gradient do not change. "
             + (
                 "Keep the weights in float32 and use autocast, or round stochastically."
                 if dtype in NARROW
                 else "The learning rate, or the loss, is far too small for these weights."
             ),
+            share=lost,
         )

@@ -1,12 +1,15 @@
-"""Parameters that need gradients, but are in no optimizer or never get any."""
-
 from __future__ import annotations
 
 import re
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from fastev.checks.base import GRADIENTS, Check, Probe, grouped
+from fastev.checks.events import ModuleInfo, Pass
 from fastev.checks.findings import Finding
-from fastev.checks.pulse import Pulse
-from fastev.checks.rules.rule import Rule, grouped
+from fastev.checks.step_record import StepRecord
+
+if TYPE_CHECKING:
+    from fastev.watching.tracer.graph import Operation
 
 UNHELD = 2
 """In how many samples a parameter must have had a gradient, and not have changed."""
@@ -18,8 +21,45 @@ SETTLED = 4
 _STOP_GRADIENTS = "dead_units", "underflow", "vanishing", "saturated", "large_updates", "exploding"
 
 
-class Untrained(Rule):
+class UseProbe(Probe):
+    """The parameters that the forward passes use, whether or not the loss depends on them."""
+
+    def operations(self, forward: Pass, operations: list[Operation]) -> None:
+        self.found.setdefault("used", set()).update(*(one.parameters for one in operations))
+
+    def post_module(self, forward: Pass, module: ModuleInfo, args: Any, output: Any) -> None:
+        # An expert that is given no rows is not in use.
+        if module.parameters and forward.training and self.meter.first(output) is not None:
+            self.found.setdefault("used", set()).update(module.parameters)
+
+
+class Untrained(Check):
+    """Parameters need gradients, but never change.
+
+    It is found when a parameter gets gradients and is in no optimizer, for two samples, or has had
+    none for 16 steps. If it gets zeros, or the forward pass is not seen to use it, the wait is 256
+    steps, or 32 when the watcher closes. An expert that is never chosen is left out while the other
+    experts take turns.
+
+    Cure: Build the optimizer after the last change to the model, and remove a `detach` or
+    `no_grad`.
+
+    False alarms: A part that is meant to lie unused, such as a pooler. Freeze it.
+
+    Bad:
+        model = mlp()
+        train(model, optimizer=torch.optim.Adam(model[0].parameters()))
+
+    Good:
+        model = mlp()
+        train(model, optimizer=torch.optim.Adam(model.parameters()))
+    """
+
     kind = "untrained"
+    needs: ClassVar = GRADIENTS
+    probe = UseProbe
+    sampled, distinct = False, True
+    causes: tuple[str, ...] = _STOP_GRADIENTS
 
     def __init__(self) -> None:
         super().__init__()
@@ -27,38 +67,38 @@ class Untrained(Rule):
         self._zero: set[str] = set()  # With only zeros for gradients, as a bias before a norm may.
         self._since: dict[str, tuple[int, int, float]] = {}  # The step, age and digest.
         self._unheld: dict[str, int] = {}
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
         self._sat_out: set[str] = set()  # Which have had no gradient at some sample.
-        self._last: Pulse | None = None
+        self._last: StepRecord | None = None
         self._idle: list[str] = []
 
-    def see(self, pulse: Pulse) -> Finding | None:
-        if not self._graded.issuperset(pulse.grads):
-            self._graded.update([name for name, norm in pulse.grads.items() if norm])
-            self._zero = (self._zero | pulse.grads.keys()) - self._graded
-        if not pulse.changes:
+    def see(self, record: StepRecord) -> Finding | None:
+        if not self._graded.issuperset(record.grads):
+            self._graded.update([name for name, norm in record.grads.items() if norm])
+            self._zero = (self._zero | record.grads.keys()) - self._graded
+        if not record.changes:
             return None
-        self._last, unheld, self._idle = pulse, [], []
-        for name, change in pulse.changes.items():
+        self._last, unheld, self._idle = record, [], []
+        for name, change in record.changes.items():
             since = self._since.get(name)
             decays = change.stepped and name not in self._graded
-            if since and pulse.age >= SETTLED and not pulse.grads.get(name):
+            if since and record.age >= SETTLED and not record.grads.get(name):
                 self._sat_out.add(name)
-            if not pulse.parts[name].trainable:
+            if not record.parameters[name].trainable:
                 self._since.pop(name, None)
             elif since is None or (since[2] != change.digest and not decays):
-                self._since[name], self._unheld[name] = (pulse.step, pulse.age, change.digest), 0
-            elif name in self._told:
+                self._since[name], self._unheld[name] = (record.step, record.age, change.digest), 0
+            elif name in self._reported:
                 continue
-            elif not change.held:
-                self._unheld[name] += change.orphaned
+            elif name not in record.held:
+                self._unheld[name] += name in record.orphans
                 if self._unheld[name] >= UNHELD:
                     unheld.append(name)
             elif name not in self._graded:
                 self._idle.append(name)
         if unheld:
             self.causes = ()
-            return self._tell(
+            return self._report(
                 unheld,
                 "{} get{s} gradients but {are} in no optimizer, so {they} never change{s}. Pass "
                 "{them} to the optimizer, after any copy of the model or change of its layers, or "
@@ -70,58 +110,60 @@ class Untrained(Rule):
         return self._without_gradients(AT_THE_END)
 
     def _without_gradients(self, patience: int) -> Finding | None:
-        if not (pulse := self._last) or not self._idle:
+        if not (record := self._last) or not self._idle:
             return None
-        cut_off = pulse.used - self._zero
+        used = record.probed.get("used", set())
+        cut_off = used - self._zero
         names = [
             name
             for name in self._idle
             if name not in self._graded
-            and pulse.age - self._since[name][1] >= (CALLED if name in cut_off else patience)
+            and record.age - self._since[name][1] >= (CALLED if name in cut_off else patience)
         ]
         # With no gradient at all, the watcher says why.
-        if not (names and (self._graded or self._zero) and (names := self._odd(names, pulse))):
+        if not (names and (self._graded or self._zero) and (names := self._odd(names, record))):
             return None
-        steps, self.causes = pulse.age - self._since[names[0]][1], _STOP_GRADIENTS
-        return self._tell(
+        steps, self.causes = record.age - self._since[names[0]][1], _STOP_GRADIENTS
+        return self._report(
             names,
             f"{{}} {{have}} had no gradient in {steps} steps, so {{they}} {{are}} not trained. "
             + (
                 "The forward pass uses {them}: look for a detach(), .data, .item() or no_grad on "
                 "the way to the loss, an output that is dropped, a factor of 0, or a function "
                 "with no slope, such as round() or a final ReLU."
-                if names[0] in pulse.used
-                else "Check that the forward pass uses {them}, or freeze {them}."
+                if names[0] in used
+                else "Check that the loss depends on {them}, or freeze {them}."
             ),
         )
 
-    def _odd(self, names: list[str], pulse: Pulse) -> list[str]:
-        """Leave out an expert whose like take turns, and a needless part of a layer that learns."""
-        parts = pulse.parts
-        matrices = [name for name, part in parts.items() if part.is_matrix]
-        learning = {parts[name].module for name in matrices if name in self._graded}
-        stuck = {parts[name].module for name in matrices} - learning
+    def _odd(self, names: list[str], record: StepRecord) -> list[str]:
+        """Leave out an expert if others take turns, and a needless part of a layer that learns."""
+        parameters = record.parameters
+        matrices = [name for name, info in parameters.items() if info.is_matrix]
+        learning = {parameters[name].module for name in matrices if name in self._graded}
+        stuck = {parameters[name].module for name in matrices} - learning
         in_turns = set(map(_family, self._sat_out & self._graded))
         return [
             name
             for name in names
-            if (name in pulse.used or _family(name) not in in_turns)
-            and (name not in self._zero or parts[name].module in stuck)
-            and not (name.endswith("bias") and parts[name].module in learning)
+            if (name in record.probed.get("used", ()) or _family(name) not in in_turns)
+            and (name not in self._zero or parameters[name].module in stuck)
+            and not (name.endswith("bias") and parameters[name].module in learning)
         ]
 
-    def _tell(self, names: list[str], template: str) -> Finding:
+    def _report(self, names: list[str], template: str) -> Finding:
         assert self._last is not None
-        self._told.update(names)
-        self._idle = [name for name in self._idle if name not in self._told]
+        self._reported.update(names)
+        self._idle = [name for name in self._idle if name not in self._reported]
         one = (
             ("s", "is", "it", "it", "has")
             if len(names) == 1
             else ("", "are", "they", "them", "have")
         )
         words = dict(zip(("s", "are", "they", "them", "have"), one, strict=True))
-        text = template.format(grouped(names, self._last.parts), **words)
-        return self.finding(min(self._since[name][0] for name in names), names, text)
+        text = template.format(grouped(names, self._last.parameters), **words)
+        since = min(self._since[name][0] for name in names)
+        return self.finding(since, names, text, parameters=len(names))
 
 
 def _family(name: str) -> str:

@@ -1,0 +1,130 @@
+"""What checks have in common.
+
+A check's docstring is its part of the reference page. After a line that says what it finds, it has
+paragraphs on when, "Cure:" and "False alarms:", and the programs "Bad:" and "Good:", which run as
+tests.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from fastev.checks.events import Subscriber
+from fastev.checks.findings import Finding
+from fastev.checks.step_record import StepRecord
+from fastev.inputs.arrays import Array
+from fastev.runtime.diagnostics import printable
+
+if TYPE_CHECKING:
+    from fastev.watching.meter import Meter
+
+FORWARD = {"calls": "no training pass was seen"}
+GRADIENTS = {"grads": "there were no gradients"}
+SAMPLE = {"changes": "no parameter could be sampled"}
+UPDATES = {"updates": "no optimizer stepped the parameters themselves"}
+
+
+class Probe(Subscriber):
+    """Hears one sampled step, up to its first `gradients_ready`, for checks that need more.
+
+    What it puts in `found` reaches `StepRecord.probed`, with the meter's measurements as numbers.
+    """
+
+    def __init__(self, meter: Meter) -> None:
+        self.meter = meter
+        self.found: dict[str, Any] = {}
+        self.missing: dict[str, str] = {}
+
+
+class Check:
+    """Sees the steps in order, and gives a finding whenever it holds. `Runner` drops repeats."""
+
+    kind: ClassVar[str]
+    needs: ClassVar[Mapping[str, str]] = {}
+    """Fields of the record, or what a probe finds, each with what to say if it is empty."""
+    needs_all: ClassVar[bool] = True
+    """Otherwise it runs with any one of them."""
+    probe: ClassVar[type[Probe] | None] = None
+    sampled: ClassVar[bool] = True
+    """Whether it sees only the steps that are sampled."""
+    causes: tuple[str, ...] = ()
+    """The kinds of which this one is a usual consequence. They silence it."""
+    distinct: ClassVar[bool] = False
+    """Whether each of its findings is another fault, even while an earlier one lasts."""
+    sudden: ClassVar[bool] = False
+    """Whether the steps before its findings are worth storing."""
+    fatal: ClassVar[bool] = False
+    """Whether it goes first, sees evaluation too, and may have the others skip a step."""
+
+    def __init__(self) -> None:
+        self.suspicious = False
+        """Whether it wants the next step sampled."""
+        self.halts = False
+        """Whether the other checks can make nothing of this step."""
+        self.lasting: Mapping[str, Finding] = {}
+        """The findings of any kind that still hold, the latest last."""
+
+    def see(self, record: StepRecord) -> Finding | None:
+        raise NotImplementedError
+
+    def conclude(self) -> Finding | None:
+        """What can be said only once no more steps will come."""
+        return None
+
+    @classmethod
+    def finding(cls, step: int, where: Iterable[str], message: str, **numbers: float) -> Finding:
+        finite = {name: float(number) for name, number in numbers.items() if math.isfinite(number)}
+        places = tuple(dict.fromkeys(where))
+        return Finding(cls.kind, int(step), places, printable(message), finite)
+
+
+class Curve(NamedTuple):
+    """Steps rise."""
+
+    steps: Array
+    values: Array
+
+
+class CurveCheck(Check):
+    """Reads a finished run's curves, whoever logged them. It knows nothing of the model."""
+
+    def read(self, losses: Mapping[str, Curve], broken: Mapping[str, Curve]) -> Iterator[Finding]:
+        """`broken` says of each histogram whether it held NaN or infinities."""
+        raise NotImplementedError
+
+
+class Streak:
+    """Counts how many times in a row something has been seen."""
+
+    def __init__(self) -> None:
+        self.length = self.since = 0
+
+    def note(self, seen: object, step: int) -> int:
+        if not self.length:
+            self.since = step
+        self.length = self.length + 1 if seen else 0
+        return self.length
+
+
+def named(name: str) -> str:
+    """A module of a `Sequential` would look like a number."""
+    return f"layer {name}" if re.fullmatch(r"[\d.#]+", name) else name
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    names = list(map(named, names))
+    shown = [*names[:most], f"{len(names) - most} more"] if len(names) > most else names
+    return f"{', '.join(shown[:-1])} and {shown[-1]}" if shown[1:] else shown[0]
+
+
+def grouped(names: Sequence[str], among: Iterable[str]) -> str:
+    """Parameters, by a glob if one matches exactly those."""
+    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    stem = "".join(f"{one[0]}." for one in itertools.takewhile(lambda x: len({*x}) == 1, levels))
+    if len(names) > 1 and sum(name.startswith(stem) for name in among) == len(names):
+        return f"{stem}* ({len(names)} parameters)" if stem else f"all {len(names)} parameters"
+    return listed(names)

@@ -1,0 +1,162 @@
+"""Finding the checks, and running them so that one cause gives one finding."""
+
+from __future__ import annotations
+
+import functools
+import graphlib
+import importlib
+import math
+import pkgutil
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from fastev.checks import rules
+from fastev.checks.base import Check, Curve, CurveCheck
+from fastev.checks.coverage import CoverageLog
+from fastev.checks.findings import Finding
+from fastev.checks.step_record import StepRecord
+
+_QUIET_STEPS, _MOST_OF_A_KIND = 256, 4
+"""A kind is reported again only for another place, and once it has not held for so many steps."""
+_SWELLING = 4
+"""Outputs that have grown so much since the last sample bring the next one forward."""
+
+
+@functools.cache
+def all_checks() -> list[type[Check]]:
+    """Each class in a file of `rules` that has a kind."""
+    names = (f"{rules.__name__}.{file.name}" for file in pkgutil.iter_modules(rules.__path__))
+    return [
+        one
+        for name in names
+        for one in vars(importlib.import_module(name)).values()
+        if isinstance(one, type) and one.__module__ == name and hasattr(one, "kind")
+    ]
+
+
+@functools.cache
+def live_checks() -> dict[str, type[Check]]:
+    """Those that run during training, by kind. Causes come before their consequences."""
+    found = {one.kind: one for one in all_checks() if not issubclass(one, CurveCheck)}
+    order = graphlib.TopologicalSorter({kind: found[kind].causes for kind in found}).static_order()
+    return {kind: found[kind] for kind in sorted(order, key=lambda kind: not found[kind].fatal)}
+
+
+def chosen_kinds(checks: Any, what: str = "checks") -> frozenset[str]:
+    if isinstance(checks, bool):
+        return frozenset(live_checks() if checks else ())
+    if not isinstance(checks, Iterable):
+        raise TypeError(f"{what} takes a bool or a collection of kinds, got {checks!r}")
+    kinds = frozenset([checks] if isinstance(checks, str) else checks)
+    if unknown := kinds.difference(known := sorted(live_checks())):
+        raise ValueError(f"{what}: {min(map(repr, unknown))} is none of {', '.join(known)}")
+    return kinds
+
+
+def check_curves(losses: Mapping[str, Curve], broken: Mapping[str, Curve]) -> list[Finding]:
+    """The first NaN of a finished run, and the first of its other findings."""
+    first: dict[bool, Finding] = {}
+    checks = (one() for one in all_checks() if issubclass(one, CurveCheck))
+    found = [(one, check.fatal) for check in checks for one in check.read(losses, broken)]
+    for finding, fatal in sorted(found, key=lambda pair: pair[0].step):
+        first.setdefault(fatal, finding)
+    return list(first.values())
+
+
+class Runner:
+    def __init__(self, kinds: Collection[str], unable: Mapping[str, str] | None = None) -> None:
+        """`unable` says why some kinds can never run."""
+        self._off = {kind: "it was switched off" for kind in live_checks() if kind not in kinds}
+        self._off = {**(unable or {}), **self._off}
+        self.checks = [check() for kind, check in live_checks().items() if kind not in self._off]
+        self.coverage = CoverageLog()
+        self.incident = False
+        """Whether the last step had a sudden fault, reported or not."""
+        self.suspicious = False
+        """Whether the next step should be sampled."""
+        self._held: dict[str, int] = {}  # The age at which each kind last held.
+        self._places: dict[str, set[str]] = {}
+        self._lasting: dict[str, Finding] = {}
+        self._age = 0
+        self._step: int | None = None
+        self._largest = math.inf  # The highest norm of an output, at the last sample.
+        for check in self.checks:
+            check.lasting = self._lasting
+
+    def see(self, record: StepRecord) -> list[Finding]:
+        if record.evaluation:
+            seen = ((check, check.see(record)) for check in self.checks if check.fatal)
+            return [one for check, one in seen if one and self._is_new(check, one)]
+        self._age, self.incident = record.age, False
+        for kind in [kind for kind in self._lasting if not self._holds(kind)]:
+            del self._lasting[kind]
+        previous, found, suspected = self._begin(record.step), [], set[str]()
+        broken = not math.isfinite(record.norm)
+        for check in self.checks:
+            if check.sampled and not record.sampled:
+                continue
+            ran, reason = _can_run(check, record)
+            if broken and not check.fatal:
+                ran, reason = False, "there were NaN or infinite values"
+            self.coverage.note(check.kind, ran, reason, record.step, previous)
+            if not ran:
+                continue
+            finding = check.see(record)
+            broken |= check.halts
+            # A sampled check will give its finding again, so it can wait for a possible cause.
+            if finding and not (check.sampled and suspected.intersection(check.causes)):
+                self.incident |= check.sudden
+                found += [finding] * self._is_new(check, finding)
+            if check.suspicious or (finding and suspected):
+                suspected.add(check.kind)
+        largest = max([call.norm for call in record.calls if call.norm < math.inf], default=0.0)
+        if record.sampled and not broken:
+            self._largest = largest
+        self.suspicious = not broken and (bool(suspected) or largest > _SWELLING * self._largest)
+        return found
+
+    def skip(self, step: int | None, reason: str, but: Collection[str] = ()) -> None:
+        """Note a step, or training without steps, that only the checks in `but` have seen."""
+        previous = self._begin(step)
+        for check in self.checks:
+            self.coverage.note(check.kind, check.kind in but, reason, step, previous)
+
+    def conclude(self) -> Iterator[Finding]:
+        for check in () if any(check.halts for check in self.checks) else self.checks:
+            if (finding := check.conclude()) and self._is_new(check, finding):
+                yield finding
+
+    def _begin(self, step: int | None) -> int | None:
+        """Returns the step before."""
+        previous, self._step = self._step, step
+        for kind, reason in self._off.items():
+            self.coverage.note(kind, False, reason, step, previous)
+        return previous
+
+    def _is_new(self, check: Check, finding: Finding) -> bool:
+        explained = any(map(self._holds, check.causes))
+        goes_on = self._holds(check.kind) and not check.distinct
+        self._held[check.kind] = self._age
+        places = self._places.setdefault(check.kind, set())
+        if explained or goes_on or finding.where[0] in places or len(places) >= _MOST_OF_A_KIND:
+            return False
+        places.add(finding.where[0])
+        self._lasting.pop(check.kind, None)
+        self._lasting[check.kind] = finding
+        return True
+
+    def _holds(self, kind: str) -> bool:
+        return self._age - self._held.get(kind, -_QUIET_STEPS) < _QUIET_STEPS
+
+
+def _can_run(check: Check, record: StepRecord) -> tuple[bool, str]:
+    """Also why not, or what it must do without."""
+    lacking, reason = 0, ""
+    for need, usual in check.needs.items():
+        there = record.probed.get(need) or getattr(record, need, None)
+        lacking += not there
+        cause = record.missing.get(need) or (
+            not hasattr(record, need) and record.missing.get("calls")
+        )
+        reason = reason or cause or ("" if there else usual)
+    return not lacking or (not check.needs_all and lacking < len(check.needs)), reason

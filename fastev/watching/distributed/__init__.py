@@ -1,0 +1,1 @@
+"""Watching on several ranks."""

@@ -1,0 +1,1 @@
+"""The exact histograms of logged steps."""

@@ -1,0 +1,1 @@
+"""The only code that hooks or patches torch for `watch`. It turns training into events."""
