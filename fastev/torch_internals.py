@@ -200,7 +200,9 @@ def children(module: nn.Module) -> dict[str, nn.Module | None]:
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     """Missing: the slower, public method is used."""
     found = getattr(module, "_parameters", None)
-    return dict(module.named_parameters("", False, False)) if found is None else found
+    if isinstance(found, dict):  # TorchScript's is not.
+        return found
+    return dict(module.named_parameters("", False, False))
 
 
 _companions: list[Any] = []

@@ -131,8 +131,7 @@ class ModelIndex:
 
     def buffers(self) -> tuple[list[str], list[Any]]:
         """Looked up afresh, since a module may assign a new tensor to one."""
-        alive = ((name, home(), key) for name, home, key in self._buffers)
-        found = {name: buffer_table(home).get(key) for name, home, key in alive if home is not None}
+        found = {name: getattr(home(), key, None) for name, home, key in self._buffers}
         found = {name: one for name, one in found.items() if _is_readable(one)}
         return list(found), list(found.values())
 

@@ -54,6 +54,12 @@ def steps(run):
     return {tag: [step for step, _ in points] for tag, points in histograms(run).items()}
 
 
+def steps_but_final(run):
+    """The same, without the weights that closing has logged."""
+    found = steps(run)
+    return {tag: at[: len(at) - ("weights/" in tag)] for tag, at in found.items()}
+
+
 def names(run, kind):
     return {tag.removeprefix(f"{kind}/") for tag in histograms(run) if tag.startswith(f"{kind}/")}
 

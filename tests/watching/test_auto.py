@@ -20,6 +20,7 @@ from tests.watching.models import (
     mlp,
     sgd,
     steps,
+    steps_but_final,
     train,
 )
 
@@ -111,7 +112,7 @@ def reference(count, compiled):
 def assert_as_plain_sgd(run, wanted, compiled=False):
     found, seen = logged(run), reference(max(wanted) + 1, compiled)
     for tag in seen[0]:
-        assert steps(run)[tag] == list(wanted)
+        assert steps_but_final(run)[tag] == list(wanted)
         for step in wanted:
             assert_holds(found[tag, step], seen[step][tag], fine=tag.startswith("weights"))
 
@@ -161,7 +162,7 @@ def test_unfreezing_with_a_new_optimizer_or_a_new_group(writer, run):
         train(model, optimizer, 3)
         train(model, sgd(model.requires_grad_()), 3)
     writer.close()
-    found = steps(run)
+    found = steps_but_final(run)
     assert found["grads/4.bias"] == found["weights/0.bias"] == [0, 2, 4, 6, 8]
     assert (found["grads/2.bias"], found["grads/0.bias"]) == ([4, 6, 8], [6, 8])
     assert {one.num for (tag, _), one in logged(run).items() if tag == "activations/1"} == {40}
@@ -234,7 +235,7 @@ def test_other_optimizers_are_not_followed_and_cost_the_same_for_any_model(write
     deep = nn.Sequential(*(nn.Linear(6, 6) for _ in range(100)))
     assert cost(mlp()) == cost(deep) < unwatched + 40
     writer.close()
-    assert set(map(tuple, steps(run).values())) == {(0,)}
+    assert set(map(tuple, steps_but_final(run).values())) == {(0,)}
 
 
 @pytest.mark.parametrize("auto", [False, True])
@@ -310,8 +311,8 @@ def test_a_watcher_lives_as_long_as_its_model_and_keeps_nothing_alive(writer, ru
     gc.collect()
     train(model, optimizer, 4)
     alive = [weakref.ref(model), weakref.ref(optimizer), weakref.ref(model[0].weight)]
+    gc.collect()  # torch's first optimizer leaves cycles of its own.
     del model, optimizer
-    gc.collect()
     assert [one() for one in alive] == [None] * 3
     writer.close()
     assert_as_plain_sgd(run, [0, 2])

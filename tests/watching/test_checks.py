@@ -244,7 +244,7 @@ def test_a_noisy_run_stays_small(writer, run, recwarn):
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"checks": ["nan"]}, ValueError, "'nan' is none of nonfinite, spike"),
+        ({"checks": ["nan"]}, ValueError, "'nan' is none of attention, dead_units"),
         ({"checks": 1}, TypeError, "a bool or a collection"),
         ({"on_finding": "stop"}, TypeError, "takes a function"),
     ],

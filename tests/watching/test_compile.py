@@ -86,7 +86,9 @@ def test_by_default_compiled_code_is_left_alone(writer, run, backend, way, order
         watched_training(writer, backend, way, order)
     assert len([one for one in said if "fastev" in str(one.message)]) == 1
     assert (len(backend.graphs), backend.runs) == (1, 8)
-    assert steps(run)["grads/body.0.weight"] == steps(run)["weights/body.0.weight"] == [0, 3, 6]
+    assert (
+        steps(run)["grads/body.0.weight"] == steps(run)["weights/body.0.weight"][:-1] == [0, 3, 6]
+    )
     assert names(run, "activations") <= {"output"}  # Of the first pass, if the root is eager.
 
 

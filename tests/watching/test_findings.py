@@ -31,10 +31,10 @@ def test_nan_in_a_block_is_told_once_and_stored(found, run, clip):
     [finding] = found(model, 130, faulty(model, 2, 37, lambda y: (y - 9).log()), clip=clip)
     assert brief([finding]) == [("nonfinite", 37, "blocks.2")]
     assert "NaN first appeared in the output of blocks.2, whose input was finite" in finding.message
-    for tag in ("health/findings/text_summary", "health/nonfinite/text_summary"):
-        [(step, text)] = texts(run, tag)
-        assert step == 37
-        assert finding.message in html.unescape(text)
+    [(step, text)] = texts(run, "health/findings/text_summary")
+    assert step == 37
+    assert finding.message in html.unescape(text)
+    assert not [tag for tag in values(run) if tag.startswith("health/nonfinite")]
     [(_, fields)] = texts(run, "health/findings/fields")
     assert json.loads(fields) == dataclasses.asdict(finding) | {"where": ["blocks.2"]}
 
@@ -161,7 +161,8 @@ def test_dead_units(found):
     model.blocks[2].up.bias.data[4:] = -20
     [finding] = found(model, 40)
     assert brief([finding]) == [("dead_units", 0, "blocks.2.up")]
-    assert finding.message.startswith("28 of the 32 units of blocks.2.relu()")
+    assert finding.message.startswith("28 of the 32 units of the relu() after blocks.2.up")
+    assert finding.numbers == {"dead": 28, "units": 32, "inputs": 192}
 
 
 @pytest.mark.parametrize("curve", [nn.Tanh, nn.Sigmoid])

@@ -68,7 +68,7 @@ def test_gradients_of_an_unknown_scale_are_left_out(writer, run, unscale, recwar
             scaled_step(model, optimizer, scaler, unscale=unscale)
     writer.close()
     said = [str(one.message) for one in recwarn if str(one.message).startswith("fastev: ")]
-    assert steps(run)["weights/0.weight"] == steps(run)["activations/1"] == [0, 1]
+    assert steps(run)["weights/0.weight"] == [*steps(run)["activations/1"], 2] == [0, 1, 2]
     if unscale:
         assert not said
         assert_holds(logged(run)["grads/0.weight", 1], model[0].weight.grad)
@@ -97,12 +97,12 @@ def test_a_run_of_skipped_steps_is_logged_and_raises_the_alarm(writer, run, fuse
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)
     scaler = torch.amp.GradScaler("cpu", init_scale=8)
-    with pytest.warns(UserWarning, match="at step 4; gradients: grads/0.weight"):
-        with fastev.watch(model, writer, optimizer=optimizer, every=2, checks=False):
+    with pytest.warns(UserWarning, match="step 0: NaN first appeared in 6 of 6 gradients"):
+        with fastev.watch(model, writer, optimizer=optimizer, every=2):
             for _ in range(7):
                 scaled_step(model, optimizer, scaler, torch.nan)
         writer.close()
-    assert steps(run)["activations/1"] == steps(run)["weights/0.bias"] == [0, 2, 4, 6]
+    assert steps(run)["activations/1"] == steps(run)["weights/0.bias"][:-1] == [0, 2, 4, 6]
 
 
 @pytest.mark.parametrize("kind", [torch.optim.LBFGS, torch.optim.AdamW])
@@ -146,7 +146,7 @@ def test_several_optimizers_make_one_step(writer, run, every, second_every):
                 optimizer.zero_grad()
     writer.close()
     found, wanted = logged(run), list(range(0, 7, every))
-    assert steps(run)["weights/0.weight"] == steps(run)["weights/2.weight"] == wanted
+    assert steps(run)["weights/0.weight"] == steps(run)["weights/2.weight"] == [*wanted, 7]
     for step in wanted:
         assert found["activations/1", step].num == 8 * (step + 1)
         assert_holds(found["grads/0.weight", step], grads[step][0])

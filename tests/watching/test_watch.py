@@ -25,6 +25,7 @@ from tests.watching.models import (
     norm,
     sgd,
     steps,
+    steps_but_final,
     train,
 )
 
@@ -38,7 +39,7 @@ def test_a_step_holds_the_values_that_the_optimizer_saw(writer, run, kernel, mon
         train(model, optimizer, 7)
     writer.close()
     assert len(steps(run)) == 3 + 3 * 6
-    assert set(map(tuple, steps(run).values())) == {(0, 3, 6)}
+    assert set(map(tuple, steps_but_final(run).values())) == {(0, 3, 6)}
 
     train(twin, twins, 3)
     twins.zero_grad()
@@ -98,7 +99,7 @@ def test_resuming_from_a_number(writer, run):
     with fastev.watch(model, writer, optimizer=optimizer, every=4, step=6):
         train(model, optimizer, 8)
     writer.close()
-    assert set(map(tuple, steps(run).values())) == {(8, 12)}
+    assert set(map(tuple, steps(run).values())) == {(8, 12), (8, 12, 14)}
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,7 @@ def test_hooks_exist_only_on_logged_steps_and_close_removes_them(writer, run):
     assert pickle.dumps(model[1]) == pickle.dumps(nn.ReLU())
     train(model, optimizer, 1)
     writer.close()
-    assert steps(run)["weights/0.bias"] == [0, 3]
+    assert steps(run)["weights/0.bias"] == [0, 3, 6]
 
 
 @pytest.mark.parametrize("kernel", ["numpy", "torch"])
@@ -280,21 +281,16 @@ def test_frozen_tied_sparse_lazy_complex_and_later_parameters(writer, run):
 def test_the_first_nonfinite_values_are_named_once(writer, run):
     model = mlp()
     optimizer = sgd(model)
-    with pytest.warns(UserWarning, match="NaN or infinite") as said:
-        with fastev.watch(model, writer, optimizer=optimizer, every=1, checks=False):
+    with pytest.warns(UserWarning, match="NaN was in 2.weight") as said:
+        with fastev.watch(model, writer, optimizer=optimizer, every=1, checks={"nonfinite"}):
             train(model, optimizer, 1)
             model[2].weight.data[0, 0] = torch.nan
             train(model, optimizer, 3)
         writer.close()
     [message] = [str(one.message) for one in said]
-    [event] = accumulator(run).Tensors("health/nonfinite/text_summary")
-    text = event.tensor_proto.string_val[0].decode()
-    assert event.step == 1
-    for told in (message, text.replace("`", "")):
-        assert "first in the forward pass: activations/3" in told
-        assert "grads/0.weight" in told
-        assert told.endswith("weights: weights/2.weight")
-    assert "grads/4.bias" in text
+    [event] = accumulator(run).Tensors("health/findings/text_summary")
+    assert event.step == 1 and message.startswith("fastev: step 1: ")
+    assert "2.weight" in event.tensor_proto.string_val[0].decode()
     assert np.isnan(dict(scalars(run)["health/grad_norm"])[1])
 
 
@@ -304,7 +300,7 @@ def test_the_first_nonfinite_values_are_named_once(writer, run):
         ({"every": 0}, ValueError, "every must be a positive integer"),
         ({"step": "soon"}, TypeError, "step must be an integer"),
         ({"optimizer": "adam"}, TypeError, "torch optimizers"),
-        ({"updates": True}, ValueError, "needs optimizer="),
+        ({"updates": True, "optimizer": None}, ValueError, "needs optimizer="),
         ({"activations": 3}, TypeError, "a bool, a module class"),
         ({"prefix": None}, TypeError, "prefix must be a string"),
         ({"distributed": "yes"}, TypeError, "process group"),
@@ -351,7 +347,7 @@ def test_the_last_watcher_to_close_takes_the_patches_off_torch(run):
     """In a new process, since another test's watcher may still be open in this one."""
     code = """
         import sys, torch, fastev
-        from tests.watching.models import mlp, sgd, train
+        from tests.watching.models import steps_but_final, mlp, sgd, train
 
         def functions():
             return {**vars(torch.amp.GradScaler), **vars(torch.nn.utils.clip_grad)}

@@ -5,7 +5,7 @@ import runpy
 import pytest
 
 from tests.readers import ROOT, scalars
-from tests.watching.models import logged, names, steps
+from tests.watching.models import logged, names, steps_but_final
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def example(tmp_path, monkeypatch, capsys):
 def test_digits(example):
     run = example("digits.py")
     assert names(run, "activations") == {"relu1", "relu2", "tanh", "output"}
-    assert set(map(tuple, steps(run).values())) == {tuple(range(0, 240, 10))}
+    assert set(map(tuple, steps_but_final(run).values())) == {tuple(range(0, 240, 10))}
     assert logged(run)["activations/tanh", 30].num == 50 * 32  # Just after an evaluation.
     assert len(scalars(run)["train/loss"]) == 240
     assert scalars(run)["held_out/accuracy"][-1][1] > 0.95

@@ -109,7 +109,7 @@ def test_whatever_is_missing_has_been_explained_once(tmp_path, program, recwarn)
 
 def test_a_forgotten_step_is_told_early(writer, recwarn):
     model = mlp()
-    with fastev.watch(model, writer):
+    with fastev.watch(model, writer, optimizer=None):
         train(model, sgd(model), 30)
         [warning] = said(recwarn)
     assert 'optimizer="auto"' in warning and said(recwarn) == [warning]
@@ -125,7 +125,7 @@ def test_a_replaced_optimizer_is_told_early_and_leaves_no_hooks(writer, run, rec
         assert 'optimizer="auto"' in warning and hook_count(model) == 0
         train(model, optimizer, 11)
     writer.close()
-    assert steps(run)["weights/0.bias"] == [0, 10, 20, 30]
+    assert steps(run)["weights/0.bias"] == [0, 10, 20, 30, 31]
     assert logged(run)["activations/1", 30].num == 40
     assert said(recwarn) == [warning]
 
@@ -173,7 +173,7 @@ def test_a_step_that_jumps_and_then_repeats(writer, run, updates, stride):
             train(model, optimizer, updates)
     writer.close()
     wanted = [n for n in numbers[1:] if n // 1000 > (n - stride) // 1000]
-    assert steps(run)["weights/0.bias"] == steps(run)["activations/1"] == wanted
+    assert steps(run)["weights/0.bias"][:-1] == steps(run)["activations/1"] == wanted
     assert {logged(run)["activations/1", step].num for step in wanted} == {40}
 
 
@@ -221,7 +221,7 @@ def test_an_error_of_the_users_is_not_joined_by_a_warning(writer, recwarn):
 
 def test_a_watcher_that_is_dropped_with_its_model_explains(writer, recwarn):
     model = mlp()
-    fastev.watch(model, writer)
+    fastev.watch(model, writer, optimizer=None)
     train(model, sgd(model), 3)
     del model
     gc.collect()
@@ -233,7 +233,7 @@ def test_a_watcher_that_is_never_closed_explains_at_exit(run):
         import sys, fastev
         from tests.watching.models import mlp, sgd, train
         model = mlp()
-        fastev.watch(model, fastev.SummaryWriter(sys.argv[1]))
+        fastev.watch(model, fastev.SummaryWriter(sys.argv[1]), optimizer=None)
         train(model, sgd(model), 3)
     """
     assert python(code, run).stderr.count("watch has counted no step") == 1

@@ -41,7 +41,7 @@ def test_watchers_that_differ_work_side_by_side(writer, run, tmp_path):
         train(model, optimizer, 6)
     writer.close()
     found = steps(run)
-    assert (found["weights/0.bias"], found["grads/0.bias"]) == ([0, 2, 4], [0, 3])
+    assert (found["weights/0.bias"], found["grads/0.bias"]) == ([0, 2, 4, 6], [0, 3])
     assert found["p/activations/1"] == [0, 4]
     assert steps(tmp_path / "other")["p/activations/1"] == [0, 5]
 
@@ -128,7 +128,7 @@ def test_resuming_properly_or_elsewhere_and_beginning_again(run, tmp_path):
     session(run, state, step=4)
     session(tmp_path / "elsewhere", state)
     session(run, state, prefix="tuned")
-    assert steps(run)["weights/0.bias"] == [0, 2, 4, 6]
+    assert steps(run)["weights/0.bias"] == [0, 2, 4, 4, 6, 8]  # Each ends with its final weights.
     session(run)
 
 
