@@ -4,13 +4,17 @@ OLDEST_PYTHON ?= 3.10
 NEWEST_PYTHON ?= 3.14
 FREE_THREADED_PYTHON ?= 3.14t
 
-.PHONY: demo test lint chromium test-matrix test-torch test-tensorflow test-trackers bench bench-peers screenshots proto
+.PHONY: demo test test-long lint chromium test-matrix test-torch test-tensorflow test-trackers bench bench-peers screenshots proto
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/digits.py
 
 test: lint chromium
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# With the sweeps that `make test` only samples, and with every program in a fresh interpreter.
+test-long:
+	FULL_SWEEP=1 $(MAKE) test
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -7,6 +7,8 @@ from fastev.kernels import cpu
 
 # For the fused kernel on CPU tensors. Triton reads it when it is imported, which torch may do.
 os.environ["TRITON_INTERPRET"] = "1"
+# Hundreds of tests start a process, and each would compile fastev again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.hookimpl(tryfirst=True)

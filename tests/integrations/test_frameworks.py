@@ -14,8 +14,10 @@ HPARAMS = "_hparams_/session_start_info"
 @pytest.fixture(scope="module")
 def roots(tmp_path_factory):
     stock, ours = tmp_path_factory.mktemp("stock"), tmp_path_factory.mktemp("ours")
-    launch(SCRIPT, "trainer", "accelerate", "sb3", cwd=stock)
-    done = launch("-m", "fastev", "run", SCRIPT, "trainer", "accelerate", "sb3", cwd=ours)
+    launch(SCRIPT, "trainer", "accelerate", "sb3", cwd=stock, warm=True)
+    done = launch(
+        "-m", "fastev", "run", SCRIPT, "trainer", "accelerate", "sb3", cwd=ours, warm=True
+    )
     assert "fastev:" not in done.stderr
     return stock, ours
 
@@ -69,5 +71,5 @@ def test_the_same_hyperparameters_as_before(roots, folder, expected):
 
 
 def test_the_trainer_logs_where_tensorboard_is_not_installed(roots, tmp_path):
-    launch_without_tensorboard("-m", "fastev", "run", SCRIPT, "trainer", cwd=tmp_path)
+    launch_without_tensorboard("-m", "fastev", "run", SCRIPT, "trainer", cwd=tmp_path, warm=True)
     assert content(tmp_path / "trainer") == content(roots[0] / "trainer")

@@ -64,7 +64,7 @@ assert SummaryWriter is fastev.SummaryWriter
 with mine.Mine() as writer:
     writer.add_scalar("old", 3, 4)
 """
-    launch("-c", after + USE_ALL_NAMES, cwd=tmp_path)
+    launch("-c", after + USE_ALL_NAMES, cwd=tmp_path, warm=True)
     assert_logged_through_fastev(tmp_path)
     assert scalars(tmp_path / "mine") == {"old": [(4, 3.0)]}
 

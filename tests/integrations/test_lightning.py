@@ -231,7 +231,7 @@ def test_watch_takes_a_stock_logger_whose_writer_is_ours(tmp_path, monkeypatch):
 
 
 def test_two_process_ddp(tmp_path):
-    launch(SCRIPT, "lightning.pytorch", 2, cwd=tmp_path)
+    launch(SCRIPT, "lightning.pytorch", 2, cwd=tmp_path, warm=True)
     names = ["events", "hparams.yaml", "checkpoints/epoch=1-step=4.ckpt"]
     assert layout(tmp_path / "logs") == {f"lightning_logs/version_0/{name}" for name in names}
     run = tmp_path / "logs/lightning_logs/version_0"
@@ -250,7 +250,7 @@ def test_two_process_ddp(tmp_path):
 
 
 def test_pytorch_lightning_where_tensorboard_is_not_installed(tmp_path):
-    launch_without_tensorboard(SCRIPT, "pytorch_lightning", 1, cwd=tmp_path)
+    launch_without_tensorboard(SCRIPT, "pytorch_lightning", 1, cwd=tmp_path, warm=True)
     run = tmp_path / "logs/lightning_logs/version_0"
     assert steps(run, "loss") == list(range(8))
     assert steps(run, "grads/net.0.weight") == [0, 2, 4, 6]

@@ -32,7 +32,7 @@ def watched(tmp_path_factory):
 
 
 def test_training_is_bit_identical(watched, tmp_path):
-    launch(SCRIPT, *PROGRAMS, cwd=tmp_path)
+    launch(SCRIPT, *PROGRAMS, cwd=tmp_path, warm=True)
     assert digests(watched[0]) == digests(tmp_path)
     assert list(digests(tmp_path)) == PROGRAMS
 
@@ -116,7 +116,7 @@ def test_a_model_that_has_a_watcher_is_left_alone_and_endless_models_are_given_u
         raise SystemExit(3)
     """
     (tmp_path / "train.py").write_text(textwrap.dedent(script))
-    done = launch(*WATCH, "train.py", cwd=tmp_path, check=False)
+    done = launch(*WATCH, "train.py", cwd=tmp_path, check=False, warm=True)
     tags = {tag for tag in histograms(tmp_path / "run") if tag.endswith("weights/bias")}
     assert tags == {"own/weights/bias", "weights/bias", "model/weights/bias"}
     assert (done.returncode, len(said(done))) == (3, 2)

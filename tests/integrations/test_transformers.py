@@ -11,7 +11,7 @@ from transformers.integrations import TensorBoardCallback
 
 import fastev
 from fastev.integrations.transformers import Watch
-from tests.integrations.programs import runs_under, torchrun
+from tests.integrations.programs import launch_ranks, runs_under
 from tests.integrations.scripts import trainer_runs
 from tests.integrations.scripts.trainer_runs import break_at, gpt, trainer
 from tests.readers import accumulator, histograms, scalars, values
@@ -123,7 +123,7 @@ def test_stop_on_names_a_kind_that_could_never_stop_it():
 
 
 def test_all_ranks_stop_for_what_one_finds(tmp_path):
-    torchrun(trainer_runs.__file__, cwd=tmp_path)
+    launch_ranks(trainer_runs.__file__, cwd=tmp_path)
     assert [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)] == [3, 3]
     [run] = runs_under(tmp_path)
     sizes = {step: one.num for step, one in histograms(run)["activations/transformer.h.0"]}

@@ -1,4 +1,4 @@
-"""A small model for the tests of Hugging Face's Trainer. As a script, it is for torchrun."""
+"""A small model for the tests of Hugging Face's Trainer. As a script, it is one of two ranks."""
 
 import json
 import os

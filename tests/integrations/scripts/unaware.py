@@ -13,7 +13,7 @@ import sys
 import warnings
 from pathlib import Path
 
-assert "torch" not in sys.modules
+assert not {"fastev", "torch"} <= set(sys.modules)  # `fastev run` leaves that import to us.
 
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
