@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
+from collections.abc import Callable
 from typing import Any
 
 from fastev.runtime.diagnostics import require
 
-_PARTS = ["writers", "training", "fresh", "import"]
+_PARTS = ["writers", "training", "steps", "launches", "fresh", "import"]
 
 
 def bench(argv: list[str]) -> None:
@@ -49,13 +51,13 @@ def bench(argv: list[str]) -> None:
 def _measure(parts: list[str], quick: bool, device: str) -> dict[str, Any]:
     from rich.console import Console
 
-    from fastev.bench import fresh, measuring, training
-    from fastev.bench.models import MODELS
+    from fastev.bench import fresh, measuring, models, training
+    from fastev.bench.steps import step_costs
     from fastev.bench.workloads import workloads
 
     progress = Console(stderr=True, highlight=False, markup=False)
-    rounds, loops, pairs, processes, imports = (2, 1, 2, 1, 1) if quick else (7, 9, 400, 3, 21)
-    steps, every = (1 if quick else 10, 1) if device == "cpu" else (100 if quick else 1000, 100)
+    rounds, loops, pairs, processes, imports = (2, 1, 17, 1, 1) if quick else (7, 3, 200, 3, 21)
+    steps, every = (1 if quick else 100, 1) if device == "cpu" else (100 if quick else 1000, 100)
     report: dict[str, Any] = {"hardware": measuring.hardware(device)}
     with progress.status("measuring"):
         field = measuring.contenders(jit=not quick, device=device)
@@ -68,14 +70,24 @@ def _measure(parts: list[str], quick: bool, device: str) -> dict[str, Any]:
             progress.print("a training loop")
             observers = training.observers(field)
             report["training"] = training.compare_training(observers, steps, every, loops, device)
-            progress.print("steps that are not logged")
-            steps_of = {kind: training.unlogged_step(kind, pairs, device) for kind in MODELS}
-            report["unlogged_step"] = steps_of.pop("CNN") | {"others": steps_of}
+        cases: list[tuple[str, Callable[[], models.Setup], str | None]] = []
+        if "steps" in parts:
+            cases += [("MLP", models.mlp, None)]
+            if not quick:
+                cases += [("CNN", models.cnn, None), ("4-layer GPT-2", models.small_gpt2, None)]
+        if "launches" in parts:
+            cases += [("narrow GPT-2", models.narrow_gpt2, None)]
+            if device == "cpu" and not quick:
+                cases += [("narrow GPT-2, device's path", models.narrow_gpt2, "torch")]
+        for name, setup, kernel in cases:
+            progress.print(f"each kind of step: {name}")
+            make = functools.partial(models.Training, setup, device)
+            report.setdefault("steps", {})[name] = step_costs(make, pairs, kernel)
         if "fresh" in parts:
             progress.print("new processes")
-            sizes, longer = ([(1, 1)], steps) if quick else ([(6, 1), (6, 40)], 10 * steps)
+            sizes = [(1, 1)] if quick else [(6, 1), (6, 10)]
             report["fresh_workloads"] = [fresh.compare(*size, processes, device) for size in sizes]
-            report["fresh_training"] = fresh.compare_training(longer, every, processes, device)
+            report["fresh_training"] = fresh.compare_training(steps, every, processes, device)
         if "import" in parts:
             progress.print("importing")
             report["import"] = measuring.import_times(imports)

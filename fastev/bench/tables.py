@@ -52,16 +52,17 @@ def print_training(console: Console, training: dict[str, Any], heading: str = ""
     console.print(table)
 
 
-def print_unlogged(console: Console, steps: dict[str, dict[str, float]]) -> None:
-    console.print("What watch adds to a step that it checks but does not log:")
-    for kind, step in steps.items():
-        added, low, high, sampled = (
-            f"{step[key] / step['bare']:+.1%}" for key in ("added", "low", "high", "sampled")
+def print_steps(console: Console, steps: dict[str, dict[str, float]]) -> None:
+    numbers = ["bare ms", "usual", "95% interval", "sampled", "logged", "all steps"]
+    table = _table("What default watch adds to a step", ["model"], numbers)
+    for name, costs in steps.items():
+        usual, low, high, sampled, logged = (
+            f"{costs[key] / costs['bare']:.1%}"
+            for key in ("usual", "low", "high", "sampled", "logged")
         )
-        console.print(
-            f"  {kind}, {step['bare'] * 1e3:.3g} ms: {step['added'] * 1e6:,.0f} us or {added} (95% "
-            f"interval: {low} to {high}), and {sampled} if it is sampled"
-        )
+        bare, whole = f"{1e3 * costs['bare']:.3g}", f"{costs['all']:.1%}"
+        table.add_row(name, bare, usual, f"{low} to {high}", sampled, logged, whole)
+    console.print(table)
 
 
 def print_report(console: Console, report: dict[str, Any]) -> None:
@@ -70,8 +71,8 @@ def print_report(console: Console, report: dict[str, Any]) -> None:
     if "training" in report:
         print_training(console, report["training"])
         console.print("TensorBoard's reader found the same histograms from watch and the recipe.")
-    if cnn := report.get("unlogged_step"):
-        print_unlogged(console, {"CNN": cnn, **cnn["others"]})
+    if "steps" in report:
+        print_steps(console, report["steps"])
     if "fresh_workloads" in report:
         heading = "In a new process, with default settings\n"
         print_writers(console, report["fresh_workloads"], heading)

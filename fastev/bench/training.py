@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -19,8 +17,7 @@ from torch.utils.tensorboard import SummaryWriter as TorchWriter
 import fastev
 from fastev.bench.agreement import check_agreement
 from fastev.bench.measuring import Contender, Times, cpu_since, settle, spread, start_clock, using
-from fastev.bench.models import Training
-from fastev.watching.checks import is_sampled
+from fastev.bench.models import Training, cnn
 
 Observer = Callable[
     [nn.Module, torch.optim.Optimizer, str, int],
@@ -105,7 +102,7 @@ def beside_bare(times: dict[str, list[Times]], steps: int, every: int) -> dict[s
 
 
 def time_training(observer: Observer, steps: int, every: int, device: str) -> Times:
-    training = Training("CNN", device)
+    training = Training(cnn, device)
     settle()
     with tempfile.TemporaryDirectory() as run:
         with observer(training.model, training.optimizer, run, every) as after_backward:
@@ -116,45 +113,10 @@ def time_training(observer: Observer, steps: int, every: int, device: str) -> Ti
         return Times(trained - start, start_clock() - start, cpu_since(cpu))
 
 
-def unlogged_step(kind: str, pairs: int, device: str) -> dict[str, float]:
-    """Seconds of a bare step, and the median that `watch` adds to one that it does not log.
-
-    Two copies of the model step in turn, and each is the watched one for half of the time.
-    "low" and "high" bound that median with 95% confidence. "sampled" is the median for the steps
-    that the checks look at more closely, which in a long run are one in 64.
-    """
-    copies = [Training(kind, device), Training(kind, device)]
-    bare_steps, added, sampled = [], list[float](), list[float]()
-    for watched, alone in (copies, copies[::-1]):
-        with (
-            tempfile.TemporaryDirectory() as run,
-            watching(None, watched.model, watched.optimizer, run, pairs + 2),
-        ):
-            watched.step()  # This one is logged.
-            alone.step()
-            settle()
-            for age in range(1, pairs // 2 + 1):
-                seconds = {}
-                for training in (watched, alone) if age % 2 else (alone, watched):
-                    start = start_clock()
-                    training.step()
-                    seconds[training] = start_clock() - start
-                bare_steps.append(seconds[alone])
-                added.append(seconds[watched] - seconds[alone])
-                # The hooks for a sampled step are set at the end of the step before.
-                if is_sampled(age):
-                    sampled.append(added[-1] + (added[-2] if age > 4 else 0))
-    added.sort()
-    rank = max(int(len(added) / 2 - 0.98 * math.sqrt(len(added))) - 1, 0)
-    medians = {"bare": bare_steps, "added": added, "sampled": sampled}
-    found = {name: statistics.median(values) for name, values in medians.items()}
-    return {**found, "low": added[rank], "high": added[-1 - rank]}
-
-
 def _check(field: dict[str, Observer], every: int, device: str) -> None:
     """Each observer follows the same loop as a recipe, since a device may not repeat itself."""
     for name, observer in field.items():
-        training = Training("CNN", device)
+        training = Training(cnn, device)
         with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
             checked = name.startswith("watch")
             reference = recipe if checked else bare

@@ -30,8 +30,10 @@ def test_a_quick_run_reports_every_figure(tmp_path):
             assert figures["bytes"] > 0
     assert list(report["training"]["loops"]) == ["bare", "hook recipe", "watch"]
     assert list(report["fresh_training"]["loops"]) == ["bare", "watch"]
-    step = report["unlogged_step"]
-    assert step["low"] <= step["added"] <= step["high"]
+    assert list(report["steps"]) == ["MLP", "narrow GPT-2"]
+    for step in report["steps"].values():
+        assert step["low"] <= step["usual"] <= step["high"]
+        assert {"bare", "sampled", "logged", "all"} <= set(step)
     assert report["hardware"]["cores"] >= 1
 
 
