@@ -45,8 +45,8 @@ def even_range(values):
 ROUTINES = {
     "fastev numpy": ours("numpy"),
     "fastev numpy, 1 thread": ours("numpy", "1"),
-    "fastev jit": ours("numba"),
-    "fastev jit, 1 thread": ours("numba", "1"),
+    "fastev jit": ours("jit"),
+    "fastev jit, 1 thread": ours("jit", "1"),
     "np.histogram": lambda values: np.histogram(values, EDGES),
     "boost-histogram": lambda values: bh.Histogram(bh.axis.Variable(EDGES)).fill(values),
     "np.histogram, equal": lambda values: np.histogram(values, BUCKETS),
@@ -108,7 +108,7 @@ def by_shape():
     routines = {
         "torch": lambda x: torch_summary("", x, edges),
         "numpy": ours("numpy"),
-        "jit": ours("numba"),
+        "jit": ours("jit"),
     }
     table = Table("speed-up: numpy, jit", *(f"{size:,}" for size in sizes))
     for dtype in (
@@ -131,5 +131,5 @@ if __name__ == "__main__":
     parser.add_argument("--plot", metavar="FILE")
     parser.add_argument("--shapes", action="store_true")
     options = parser.parse_args()
-    ours("numba")([0.0])  # Loads it.
+    ours("jit")([0.0])  # Loads it.
     by_shape() if options.shapes else by_size(options.plot)

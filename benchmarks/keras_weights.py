@@ -26,7 +26,7 @@ from fastev.integrations.keras import TensorBoard
 CALLBACKS = {
     "stock": (keras.callbacks.TensorBoard, None),
     "fastev": (TensorBoard, "numpy"),
-    "fastev jit": (TensorBoard, "numba"),
+    "fastev jit": (TensorBoard, "jit"),
 }
 
 

@@ -65,8 +65,8 @@ def contenders(jit: bool, device: str = "cpu") -> list[Contender]:
         "numpy" if device == "cpu" else "triton" if device.startswith("cuda") else "torch"
     )
     found.append(Contender("fastev", fastev.SummaryWriter, kernel))
-    if jit and device == "cpu" and not forced_kernel() and importlib.util.find_spec("numba"):
-        found.append(Contender("fastev jit", fastev.SummaryWriter, "numba"))
+    if jit and device == "cpu" and not forced_kernel() and importlib.util.find_spec("llvmlite"):
+        found.append(Contender("fastev jit", fastev.SummaryWriter, "jit"))
     with using(found[-1].kernel):
         compiled_kernel()
     return found

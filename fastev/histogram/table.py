@@ -27,6 +27,9 @@ ZERO_BUCKET = len(DEFAULT) // 2
 SLOTS = 2 * (ZERO_BUCKET + 3)
 """For each sign, the positive first: zero, the buckets away from zero, infinity and NaN."""
 
+LANES, LANE_STRIDE = 8, SLOTS + 12
+"""The compiled kernel's rows of counters, and their distance, which is whole cache lines."""
+
 
 class SlotTable(NamedTuple):
     shift: np.unsignedinteger[Any]

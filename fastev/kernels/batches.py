@@ -59,7 +59,6 @@ def tally_together(flats: list[Array]) -> Iterator[tuple[list[int], list[int], T
                 joined = np.concatenate(
                     arrays[first:end], dtype=float_type(arrays[0]), casting="unsafe"
                 )
-            kernel = cpu.kernel_for(joined.size)
-            tallies = kernel.tally_spans(joined, bounds[first : end + 1] - bounds[first])
+            tallies = cpu.kernel().tally_spans(joined, bounds[first : end + 1] - bounds[first])
             yield places[first:end], sizes[first:end], tallies
             first = end

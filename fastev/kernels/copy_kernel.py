@@ -9,7 +9,7 @@ import torch
 
 from fastev.histogram.edges import even_edges, fine_edges, is_narrow
 from fastev.inputs.arrays import Array, HostValues, host_values
-from fastev.kernels import host, rows
+from fastev.kernels import cpu, host, rows
 from fastev.kernels.protocol import DeviceValues, Plan
 
 
@@ -24,12 +24,13 @@ def count(values: Sequence[DeviceValues], plan: Plan) -> tuple[torch.Tensor, lis
 
 
 def host_row(values: HostValues, plan: Plan) -> Array:
+    """Equal values give equal rows, which is how ranks recognise a replicated activation."""
     stored, edges = values._replace(implicit_zeros=0), plan.bins
     if edges is None:
         return np.array([host.sum_squares(stored)])
     if isinstance(edges, int):
         edges = even_edges(*host.finite_range(values), edges)
-    whole, fine = host.host_histogram(stored, edges), None
+    whole, fine = host.host_histogram(stored, edges, kernel=cpu.agreed_kernel()), None
     if plan.zoom and is_narrow(whole.min, whole.max):
         fine = host.host_histogram(stored, fine_edges(whole.min, whole.max))
     row = rows.encode(whole, fine, plan)

@@ -1,17 +1,14 @@
 """Choosing between the numpy kernel and the compiled one.
 
-Loading the compiled kernel takes about a second, and several the first time. So it starts only once
-numpy has spent as long as that, and on a thread of its own, while numpy goes on counting.
+The compiled kernel is loaded by a caller, once `LARGE` values have come, since an import in the
+background could be cut off by a fork or by exit. If the cache does not have it, another process
+compiles it while numpy goes on counting, and a later caller loads it.
 """
 
 from __future__ import annotations
 
-import atexit
-import importlib
 import importlib.util
-import os
-import threading
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from fastev.histogram.edges import DEFAULT, Bins, Edges
 from fastev.histogram.tallies import Tallies
@@ -20,16 +17,17 @@ from fastev.inputs.arrays import Array, HostValues
 from fastev.kernels import numpy_kernel
 from fastev.runtime.diagnostics import require, warn
 from fastev.runtime.settings import forced_kernel
-from fastev.runtime.threads import start_thread
+from fastev.runtime.threads import on_own_thread
 
-LOAD_AFTER_VALUES = 1 << 28
-_FIXED_COST_IN_VALUES = 1 << 13
-_IN_PLACE_FROM = 1 << 18
-_LONGEST_LOAD_SECONDS = 60
+if TYPE_CHECKING:
+    from fastev.kernels.processes import Call
+
+LARGE = 1 << 18
+"""So many values repay loading the compiled kernel and, in one tensor, counting it in place."""
 
 
 class HostKernel(Protocol):
-    """What the two modules have in common. Both see the stored values alone."""
+    """What the two kernels have in common. Both see the stored values alone."""
 
     def count(self, values: HostValues, edges: Edges) -> Histogram: ...
 
@@ -39,67 +37,60 @@ class HostKernel(Protocol):
 
 
 _compiled: HostKernel | None = None
-_loader: threading.Thread | None = None
+_compilation: Call[bytes] | None = None
 _may_load = True
-_work_done = 0
+_values_seen = 0
 
 
 def kernel() -> HostKernel:
     return compiled_kernel() or numpy_kernel
 
 
-def kernel_for(values: int) -> HostKernel:
-    """The kernel that is about to count so many values in one call."""
-    global _work_done
-    if compiled := compiled_kernel():
-        return compiled
-    _work_done += values + _FIXED_COST_IN_VALUES
-    expect(0)
-    return numpy_kernel
+def agreed_kernel() -> HostKernel:
+    """One that all ranks have, whatever their caches hold. Kernels round sums differently."""
+    return kernel() if forced_kernel() else numpy_kernel
 
 
 def expect(values: int) -> None:
-    """Start loading the compiled kernel, if that pays with so many values still to come."""
-    global _may_load, _loader
-    if _may_load and _work_done + values >= LOAD_AFTER_VALUES and not forced_kernel():
-        _may_load = False
-        if importlib.util.find_spec("numba"):
-            _loader = start_thread("load", _load_or_warn)
+    """So many values are about to be counted. Load the compiled kernel, if that pays."""
+    global _may_load, _values_seen
+    if not _may_load:
+        return
+    _values_seen += values
+    if _values_seen >= LARGE and not (forced_kernel() or on_own_thread()):
+        _may_load = False  # Other callers go on with numpy meanwhile.
+        try:
+            _may_load = importlib.util.find_spec("llvmlite") is not None and not _load(wait=False)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            warn(f"the compiled kernel did not load ({cause}); going on with numpy")
 
 
 def as_quick_as_a_copy(values: HostValues, bins: Bins) -> bool:
     """Whether counting these now takes about as long as copying them to count later."""
-    large = values.data.size >= _IN_PLACE_FROM and bins is DEFAULT
-    return large and compiled_kernel() is not None
+    return values.data.size >= LARGE and bins is DEFAULT and compiled_kernel() is not None
 
 
 def compiled_kernel() -> HostKernel | None:
     """The compiled kernel, if it is to be used now. If it is forced, this waits for it."""
     forced = forced_kernel()
-    if forced == "numba" and _compiled is None:
-        require("numba", "jit", "FASTEV_KERNEL=numba")
-        _load()
+    if forced == "jit" and _compiled is None:
+        require("llvmlite", "jit", "the compiled kernel")  # The package alone, without LLVM.
+        _load(wait=True)
     return None if forced == "numpy" else _compiled
 
 
-def _load() -> None:
-    global _compiled
-    _compiled = importlib.import_module("fastev.kernels.numba_kernel")
+def _load(wait: bool) -> bool:
+    """Say whether it is loaded. If not, it is being compiled."""
+    global _compiled, _compilation
+    from fastev.kernels import jit_loader
+    from fastev.kernels.jit_kernel import JitKernel
 
+    if not (code := jit_loader.cached() if wait or not _compilation else None):
+        from fastev.kernels.processes import Call
 
-def _load_or_warn() -> None:
-    try:
-        _load()
-    except Exception as error:
-        warn(f"numba did not load ({type(error).__name__}: {error}); going on with numpy")
-
-
-def _finish_loading() -> None:
-    """A child must not inherit the locks of an import or a compilation, nor an exit cut one off."""
-    if _loader and _loader is not threading.current_thread():
-        _loader.join(_LONGEST_LOAD_SECONDS)
-
-
-atexit.register(_finish_loading)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_finish_loading)
+        _compilation = _compilation or Call(jit_loader.compile_and_keep)
+        code = _compilation.result(wait)
+    if code:
+        _compiled = JitKernel(code)
+    return bool(code)

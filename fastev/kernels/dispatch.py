@@ -23,7 +23,7 @@ def stays_on_device(tensor: torch.Tensor, forced: str | None) -> bool:
     if tensor.is_cpu:
         if not (forced and _takes_host_values(forced)):
             return False
-    elif forced in ("numpy", "numba") or tensor.is_meta:
+    elif forced in ("numpy", "jit") or tensor.is_meta:
         return False
     return _checks()(tensor.device)
 
@@ -62,6 +62,7 @@ def histogram_of(values: object, bins: object) -> Histogram:
     parsed = parse_bins(bins)
     source = located(values, parsed, forced_kernel())
     if isinstance(source, HostValues):
+        cpu.expect(source.data.size)
         return host_histogram(source, parsed)
     from fastev.kernels import device
 

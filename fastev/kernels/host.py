@@ -12,10 +12,12 @@ from fastev.runtime.arithmetic import in_default_mode
 
 
 @in_default_mode
-def host_histogram(values: HostValues, bins: Bins, zoom: bool = False) -> Histogram:
+def host_histogram(
+    values: HostValues, bins: Bins, zoom: bool = False, kernel: cpu.HostKernel | None = None
+) -> Histogram:
     """With `zoom`, it is on `fine_edges` if the values differ and their range is narrow."""
     edges = bins if isinstance(bins, Edges) else _edges_for(values, bins)
-    stored = cpu.kernel_for(values.data.size).count(values, edges)
+    stored = (kernel or cpu.kernel()).count(values, edges)
     return completed(stored, values, edges, zoom)
 
 

@@ -18,7 +18,7 @@ from fastev.inputs.arguments import Stamp
 from fastev.inputs.arrays import Array, HostValues, is_partial, plain_floats
 from fastev.kernels import rows
 from fastev.kernels.batches import SMALL, count_together, is_small, tally_together
-from fastev.kernels.cpu import as_quick_as_a_copy, compiled_kernel
+from fastev.kernels.cpu import as_quick_as_a_copy, compiled_kernel, expect
 from fastev.kernels.dispatch import located
 from fastev.kernels.host import completed, host_histogram
 from fastev.kernels.protocol import DeviceValues, Plan
@@ -59,6 +59,7 @@ def log_if_small(recorder: Recorder, tag: str, values: Any, step: int) -> bool:
     data = plain_floats(values)
     if data is None or not 0 < data.size < SMALL:
         return False
+    expect(data.size)
     recorder.pipeline.submit(_job_as_is(recorder, tag, data, (step, time.time())))
     return True
 
@@ -109,7 +110,7 @@ def summaries(recorder: Recorder, tagged: Counted, max_bins: int | None = None) 
 def reduce(recorder: Recorder, keyed: Iterable[tuple[Any, Any]], request: Request) -> None:
     """Count values as they are now, or none if one is not real numbers. `str(key)` is its tag."""
     forced, bins = forced_kernel(), request.bins
-    if forced == "numba":
+    if forced == "jit":
         compiled_kernel()  # Loads it here, where its absence can be raised.
     here: list[tuple[Any, Histogram | HostValues]] = []
     keys, away = [], []
@@ -157,6 +158,7 @@ def _job(recorder: Recorder, key: Any, source: Histogram | HostValues, request: 
     bins, then, stamp, zoom, as_is = request
     if isinstance(source, HostValues):
         data, table, zeros = source
+        expect(data.size)
         if is_small(source, bins):
             if as_is and table is None and not zeros:
                 return _job_as_is(recorder, key, data, stamp)

@@ -2,7 +2,7 @@
 
 import os
 
-_KERNELS = ("numpy", "numba", "torch", "triton")
+_KERNELS = ("numpy", "jit", "torch", "triton")
 _DEFAULT_THREADS = 4
 
 
@@ -20,7 +20,8 @@ def forces_device_kernel() -> bool:
 
 
 def _kernel_name() -> str:
-    return os.environ.get("FASTEV_KERNEL", "").strip().lower()
+    name = os.environ.get("FASTEV_KERNEL", "").strip().lower()
+    return "jit" if name == "numba" else name  # Its name in earlier releases.
 
 
 def triton_interprets() -> bool:

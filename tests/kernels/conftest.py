@@ -3,7 +3,7 @@ import pytest
 ON_A_GPU = [pytest.param(f"{name} on a GPU", marks=pytest.mark.gpu) for name in ("torch", "triton")]
 
 
-@pytest.fixture(params=["numpy", "numba", "torch", "triton", *ON_A_GPU])
+@pytest.fixture(params=["numpy", "jit", "torch", "triton", *ON_A_GPU])
 def kernel(request, monkeypatch):
     """Runs a test once for each kernel. Without a GPU, Triton's interpreter runs the fused one."""
     name, _, variant = request.param.partition(" ")

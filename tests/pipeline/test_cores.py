@@ -117,7 +117,7 @@ def test_a_bad_setting_raises_at_the_call(tmp_path, monkeypatch):
         writer.add_histogram("h", np.ones(50_000), 0)
 
 
-@pytest.mark.parametrize("name", ["numpy", "numba"])
+@pytest.mark.parametrize("name", ["numpy", "jit"])
 @pytest.mark.parametrize("kind", ["half zeros", "mostly one value", "nonfinite"])
 def test_several_chunks_on_each_of_several_cores(name, kind, monkeypatch):
     monkeypatch.setenv("FASTEV_KERNEL", name)
