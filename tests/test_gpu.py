@@ -16,6 +16,7 @@ from fastev import Histogram, SummaryWriter
 from fastev.kernels import checks
 from tests import readers
 from tests.kernels.oracle import assert_exact
+from tests.kernels.test_downloads import SKIPPED
 from tests.kernels.test_exactness import KINDS, sample
 from tests.readers import scalars
 from tests.watching.models import assert_holds, batch, logged, mlp, steps
@@ -201,22 +202,20 @@ def test_the_device_sees_at_most_16_operations_for_any_number_of_tensors(tmp_pat
 
 
 @gpu
-def test_training_goes_on_while_the_fused_kernel_compiles_and_then_it_takes_over(tmp_path):
+def test_the_fused_kernel_runs_only_if_it_is_asked_for(tmp_path):
     code = """
-        import itertools, sys, time, torch, fastev
-        from fastev.kernels import checks
+        import os, sys, torch, fastev
+        from fastev.kernels import triton_kernel
         tensor = torch.arange(1000.0, device="cuda")
         with fastev.SummaryWriter(sys.argv[1]) as writer:
-            for step in itertools.count():
-                fused = checks.fuses(tensor.device, None)
-                writer.add_histogram("h", tensor, step)
-                if fused:
-                    break
-                time.sleep(0.1)
-        assert step > 0 and "triton" not in sys.modules
+            writer.add_histogram("h", tensor, 0)
+            assert not triton_kernel._loaded.cache_info().currsize
+            os.environ["FASTEV_KERNEL"] = "triton"
+            writer.add_histogram("h", tensor, 1)
+            assert triton_kernel._loaded.cache_info().currsize
+        assert "triton" not in sys.modules
     """
-    env = {**AS_A_USER, "TRITON_CACHE_DIR": str(tmp_path / "cache")}
-    assert "fastev" not in readers.python(code, tmp_path, env=env, timeout=90).stderr
+    assert "fastev" not in readers.python(code, tmp_path, env=AS_A_USER, timeout=90).stderr
     for proto in logged(tmp_path).values():
         assert_holds(proto, torch.arange(1000.0))
 
@@ -284,7 +283,7 @@ def test_a_device_side_assertion_loses_only_what_came_after_it(tmp_path):
                 writer.add_scalar("host", 1.0, step)
     """
     said = readers.python(code, tmp_path, env={**AS_A_USER, "FASTEV_KERNEL": "triton"}).stderr
-    assert "could not log 'h' at step 2" in said
+    assert SKIPPED.format("cuda:0") in said
     assert steps(tmp_path) == {"h": [0, 1]}
     assert scalars(tmp_path) == {"s": [(0, 1), (1, 1)], "host": [(0, 1), (1, 1), (2, 1)]}
 

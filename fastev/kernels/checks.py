@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.util
 import math
-import sys
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -35,47 +31,32 @@ def usable(device: torch.device) -> bool:
     verdict = _verdicts.get((torch_kernel, device))
     if verdict is None:
         said = f"cannot count on {device} ({{}}); its tensors are copied to the host instead"
-        verdict = _judge(torch_kernel, device, lambda: True, said)
+        verdict = _judge(torch_kernel, device, said)
     return verdict is not False
 
 
 def fuses(device: torch.device, forced: str | None) -> bool:
-    """Whether the fused kernel is to be used now. If it is forced, this waits for its compiler."""
-    if forced not in (None, "triton"):
+    """Whether the fused kernel is to be used. The first call waits for its compiler.
+
+    It must be asked for, since its machine code has not run on a GPU and a fault in it would end
+    the process's CUDA context.
+    """
+    if forced != "triton":
         return False
     verdict = _verdicts.get((triton_kernel, device))
-    if verdict is None and (forced or _is_meant_for(device)):
+    if verdict is None:
         said = f"cannot use the fused kernel on {device} ({{}}); going on with a slower one"
-        wait = forced is not None
-        verdict = _judge(triton_kernel, device, lambda: _compiled(device, wait), said)
+        verdict = _judge(triton_kernel, device, said)
     return verdict is True
 
 
-@functools.cache
-def _is_meant_for(device: torch.device) -> bool:
-    """The executable of a frozen program is no Python, so it cannot run the compiler."""
-    frozen = getattr(sys, "frozen", False)
-    return _is_nvidia(device) and not frozen and importlib.util.find_spec("triton") is not None
-
-
-def _is_nvidia(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip
-
-
-def _compiled(device: torch.device, wait: bool) -> bool:
-    if device.type != "cpu" and not _is_nvidia(device):
-        raise RuntimeError("it is for NVIDIA's GPUs")
-    return triton_kernel.is_compiled(device, wait)
-
-
-def _judge(
-    kernel: Kernel, device: torch.device, ready: Callable[[], bool], said: str
-) -> bool | None:
+def _judge(kernel: Kernel, device: torch.device, said: str) -> bool | None:
     """Whether the kernel is right, or None if that cannot be found out now."""
     try:
-        if not ready() or cuda.is_capturing(device):
+        if cuda.is_capturing(device):
             return None
-        with without_modes():  # The check also makes constants that must be real.
+        # The check also makes constants that must be real.
+        with without_modes(), np.errstate(all="ignore"):
             fault = _disagreement(kernel, device)
     except torch.OutOfMemoryError:
         return None

@@ -8,23 +8,36 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
-_HIDDEN_ARGUMENTS = (0, 0, 0, 0)
-"""Triton's versions append up to two scratch pointers, which our kernels do not use."""
+
+class Binary(NamedTuple):
+    """A compiled function, whose parameters are all 64 bits wide."""
+
+    cubin: bytes
+    name: str
+    threads: int
+    shared_bytes: int
+    parameters: int
+    hidden_parameters: int  # They follow the others, and get null pointers.
 
 
 class Function:
-    """A kernel in the current context, whose arguments are all 64 bits wide."""
+    """A kernel in the current context."""
 
-    def __init__(self, cubin: bytes, name: str, threads: int, shared_bytes: int) -> None:
+    def __init__(self, binary: Binary) -> None:
         module, self._handle = ctypes.c_void_p(), ctypes.c_void_p()
-        _call("cuModuleLoadData", ctypes.byref(module), cubin)
-        _call("cuModuleGetFunction", ctypes.byref(self._handle), module, name.encode())
-        self._shape = 1, 1, threads, 1, 1, shared_bytes
+        _call("cuModuleLoadData", ctypes.byref(module), binary.cubin)
+        _call("cuModuleGetFunction", ctypes.byref(self._handle), module, binary.name.encode())
+        self._binary = binary
+        self._shape = 1, 1, binary.threads, 1, 1, binary.shared_bytes
 
     def launch(self, programs: int, stream: int, arguments: Sequence[int]) -> None:
-        count = len(arguments) + len(_HIDDEN_ARGUMENTS)
-        values = (ctypes.c_uint64 * count)(*arguments, *_HIDDEN_ARGUMENTS)
+        name, parameters = self._binary.name, self._binary.parameters
+        if len(arguments) != parameters:
+            raise RuntimeError(f"{name} takes {parameters} arguments, not {len(arguments)}")
+        count = parameters + self._binary.hidden_parameters
+        values = (ctypes.c_uint64 * count)(*arguments)
         first = ctypes.addressof(values)
         places = (ctypes.c_uint64 * count)(*range(first, first + 8 * count, 8))
         queue = ctypes.c_void_p(stream)

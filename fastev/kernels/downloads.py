@@ -14,7 +14,7 @@ import torch
 from fastev.inputs.arrays import Array
 from fastev.kernels import cuda
 from fastev.runtime.diagnostics import AlreadyTold, warn
-from fastev.runtime.threads import main_thread_has_ended, prepare_to_wait, start_thread
+from fastev.runtime.threads import main_thread_has_ended, prepare_to_wait
 
 _PATIENCE_SECONDS = 60.0
 _PATIENCE_AT_EXIT_SECONDS = 10.0
@@ -34,7 +34,7 @@ _stuck: dict[torch.device, Transfer] = {}
 
 
 class Download:
-    """A float64 tensor on its way to the host."""
+    """A float32 or float64 tensor on its way to the host."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._shape, self._device, self._sent = tuple(tensor.shape), tensor.device, time.monotonic()
@@ -75,29 +75,20 @@ class Download:
 
 
 class _Copy:
-    """An ordinary copy. It is made when first asked for, on a thread that may hang with it."""
+    """An ordinary copy, which the caller waits for.
+
+    No other thread may touch the tensor, even to free it: a call into MPS from a second thread can
+    abort the process, and other backends promise no better.
+    """
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._unasked = [tensor]
-        self._values: Array | None = None
-        self._error: Exception | None = None
+        self._values = tensor.cpu().numpy()
 
     def landed(self) -> Array | None:
-        if self._unasked:
-            tensor = self._unasked.pop()
-            if tensor.is_cpu or not start_thread("copy", self._copy, tensor):
-                self._copy(tensor)
         return self._values
 
     def check(self) -> None:
-        if self._error:
-            raise self._error
-
-    def _copy(self, tensor: torch.Tensor) -> None:
-        try:
-            self._values = tensor.cpu().numpy()
-        except Exception as error:
-            self._error = error
+        """An error was raised by the copy itself."""
 
 
 def _start(tensor: torch.Tensor) -> Transfer:

@@ -20,7 +20,7 @@ from fastev.inputs.arrays import has_memory, in_memory_order, is_packed
 from fastev.kernels import cuda, rows, triton_layout
 from fastev.kernels.cuda_driver import Function
 from fastev.kernels.protocol import DeviceValues, Plan
-from fastev.kernels.triton_compiler import Compilation
+from fastev.kernels.triton_compiler import start_compiling
 
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
@@ -30,11 +30,6 @@ _Launch: TypeAlias = Callable[[str, int, Sequence[torch.Tensor | int]], None]
 class _Loaded(NamedTuple):
     launch: _Launch
     constants: list[torch.Tensor]
-
-
-def is_compiled(device: torch.device, wait: bool) -> bool:
-    """Whether the code for this device is there. The first call starts compiling it."""
-    return device.type == "cpu" or _compilation(_capability(device)).binaries(wait) is not None
 
 
 def takes(values: DeviceValues, plan: Plan) -> bool:
@@ -81,7 +76,7 @@ def _capability(device: torch.device) -> int:
     return 10 * major + minor
 
 
-_compilation = functools.cache(Compilation)
+_compilation = functools.cache(start_compiling)
 
 
 @functools.cache
@@ -90,12 +85,11 @@ def _loaded(device: torch.device) -> _Loaded:
     constants = [torch.tensor(array, device=device) for array in triton_layout.constants()]
     if device.type == "cpu":
         return _Loaded(_interpret, constants)
-    binaries = _compilation(_capability(device)).binaries(wait=True)
+    if device.type != "cuda" or torch.version.hip:
+        raise RuntimeError("it is for NVIDIA's GPUs")
+    binaries = _compilation(_capability(device)).result(wait=True)
     assert binaries is not None
-    functions = {
-        name: Function(cubin, name, 32 * triton_layout.WARPS, shared_bytes)
-        for name, (cubin, shared_bytes) in binaries.items()
-    }
+    functions = {name: Function(binary) for name, binary in binaries.items()}
 
     def launch(name: str, programs: int, arguments: Sequence[torch.Tensor | int]) -> None:
         numbers = [x if isinstance(x, int) else x.data_ptr() for x in arguments]

@@ -53,6 +53,8 @@ def _new_counters(size: tl.constexpr):
 
 @triton.jit
 def _increment(counters, slots, size: tl.constexpr):
+    """Slots come from memory, which may hold anything. The mask keeps each among the counters."""
+    slots = slots & (size - 1)
     if _INTERPRETED:
         counters += tl.histogram(tl.reshape(slots, [_LINES * _LANES]), size)
     else:
@@ -230,7 +232,9 @@ def zoom(table, tensors, results, width):
         while at < end:
             values = _tile(address, kind, begin, end, at, -1)
             buckets = tl.floor(values.to(tl.float64) * scale) - first
-            slots = tl.where(tl.abs(values) < _INF, buckets, _FINE_BUCKETS).to(tl.int32)
+            # Padding is outside, and so may be what another stream has written since `count`.
+            inside = (buckets >= 0) & (buckets < _FINE_BUCKETS)
+            slots = tl.where(inside, buckets, _FINE_BUCKETS).to(tl.int32)
             counters = _increment(counters, slots, _FINE_SLOTS)
             at += stride
         counts, fine = _counts(counters, _FINE_SLOTS), tl.arange(0, _FINE_SLOTS)

@@ -203,9 +203,8 @@ def fake_cuda(monkeypatch):
     monkeypatch.setattr(cuda, "is_capturing", lambda where: False)
     monkeypatch.setattr(cuda, "is_plain_stream", lambda where: True)
     gpu = torch.device("cuda", 0)
-    monkeypatch.setattr(
-        checks, "_verdicts", {(torch_kernel, gpu): True, (triton_kernel, gpu): False}
-    )
+    monkeypatch.setattr(checks, "_verdicts", {(torch_kernel, gpu): True})
+    monkeypatch.setattr(triton_kernel, "takes", lambda *_: pytest.fail("it is not the default"))
     with FakeTensorMode(), NoCopies():
         with pytest.raises(RuntimeError):
             torch.ones(3, device="cuda").sum().item()

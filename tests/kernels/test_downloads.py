@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 import torch
 
-from fastev import Histogram, SummaryWriter
+from fastev import Histogram, SummaryWriter, watch
 from fastev.kernels import checks, cuda, downloads
 from tests.readers import ROOT, eventually, histograms, python, scalars
-from tests.watching.models import said
+from tests.watching.models import batch, mlp, said, sgd
+
+SKIPPED = "values on {} are skipped until that device works again"
 
 
 class Device:
@@ -74,6 +76,7 @@ def test_one_wait_and_one_warning_and_the_rest_goes_on(
             writer.add_histogram("h", torch.ones(3), step)
             writer.add_scalar("host", 1.0, step)
     [warning] = said(recwarn)
+    assert SKIPPED.format("cpu") in warning
     assert warning.endswith("illegal memory access" if fails else "no result for 0.05 s")
     assert len(waits) == 1
     assert scalars(tmp_path) == {"host": [(step, 1) for step in range(20)]}
@@ -103,19 +106,34 @@ def test_a_caller_who_wants_the_result_waits_for_it_or_gets_the_error(device, mo
         Histogram.of(torch.ones(3))
 
 
-def test_another_kind_of_device_is_copied_from_on_a_thread_of_its_own():
-    class Slow:
-        is_cuda = is_cpu = False
+def test_no_other_thread_calls_torch_for_a_device_that_is_not_cuda(tmp_path, monkeypatch):
+    """CPU tensors take the path that those of MPS take."""
 
-        def cpu(self):
-            go_on.wait()
-            return torch.ones(2)
+    def note(frame, event, function):
+        owner, module = (getattr(function, name, None) for name in ("__self__", "__module__"))
+        if event == "c_call" and (torch.is_tensor(owner) or str(module).startswith("torch")):
+            calls.append(function)
+        profiled.add(threading.current_thread().name)
 
-    go_on, transfer = threading.Event(), downloads._start(Slow())
-    assert transfer.landed() is None
-    go_on.set()
-    eventually(lambda: transfer.landed() is not None)
-    assert transfer.landed().tolist() == [1, 1]
+    monkeypatch.setenv("FASTEV_KERNEL", "torch")
+    monkeypatch.setattr(checks, "_verdicts", {})
+    calls, profiled, model = [], set(), mlp()
+    optimizer = sgd(model)
+    threading.setprofile(note)
+    try:
+        with SummaryWriter(tmp_path) as writer, watch(model, writer, optimizer=optimizer, every=5):
+            for step in range(20):
+                optimizer.zero_grad()
+                loss = model(batch()).square().mean()
+                loss.backward()
+                optimizer.step()
+                writer.add_scalar("loss", loss, step)
+                writer.add_histogram("h", model[0].weight, step)
+    finally:
+        threading.setprofile(None)
+    assert "fastev-encode" in profiled
+    assert calls == []
+    assert len(scalars(tmp_path)["loss"]) == len(histograms(tmp_path)["h"]) == 20
 
 
 PRELUDE = """

@@ -10,7 +10,6 @@ from fastev import Histogram, SummaryWriter
 from fastev.histogram.edges import DEFAULT
 from fastev.kernels import checks, downloads, torch_kernel, triton_kernel, triton_layout
 from fastev.kernels.protocol import DeviceValues, Plan
-from fastev.kernels.triton_compiler import Compilation
 from tests.kernels.oracle import assert_exact
 from tests.kernels.test_device import Operations, normal, unsupported
 from tests.watching.models import assert_holds, logged
@@ -170,33 +169,28 @@ def test_if_it_fails_its_check_torchs_kernel_counts(where, fault, monkeypatch):
     assert len(said) == 1
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_it_compiles_without_a_gpu_or_a_c_compiler(capability, tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("PATH", str(tmp_path))
-    binaries = Compilation(capability).binaries(wait=True)
-    assert set(binaries) == set(triton_layout.SIGNATURES)
-    assert all(binary.cubin.startswith(b"\x7fELF") for binary in binaries.values())
-    [code] = (path.read_text() for path in tmp_path.rglob("count.ptx"))
-    assert f"sm_{capability}" in code
-    assert code.count(".shared .u32 counters") == 1  # A copy would be another set of counters.
-    assert "ld.global.L1::evict_first.v4" in code or ".v4.b32" in code
+@pytest.mark.parametrize("launch_name", ["count", "zoom"])
+def test_no_counter_is_out_of_range_whatever_memory_holds(launch_name, monkeypatch):
+    """Just before the launch, another stream overwrites the weight, or the kernel's own table."""
+    from triton.runtime.interpreter import InterpreterBuilder
 
+    weight, loaded = 1 + normal(5000) / 100, triton_kernel._loaded(torch.device("cpu"))
+    noise = torch.from_numpy(np.random.default_rng(0).integers(-(2**31), 2**31, 8192, np.int32))
+    histogram, ranges = InterpreterBuilder.create_histogram, []
 
-@pytest.mark.parametrize(
-    ("fault", "cause"),
-    [("raise ImportError('no libtriton')", "no libtriton"), ("import os; os._exit(9)", "status 9")],
-)
-def test_a_compiler_that_fails_or_crashes_says_how(fault, cause, tmp_path, monkeypatch):
-    (tmp_path / "triton.py").write_text(fault)
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(RuntimeError, match=cause):
-        Compilation(90).binaries(wait=True)
+    def increment(builder, slots, size, *rest):
+        ranges.append((slots.data.min(), slots.data.max(), size))
+        return histogram(builder, slots, size, *rest)
 
+    def launch(name, programs, arguments):
+        if name == launch_name == "zoom":
+            weight.view(torch.int32).copy_(noise[:5000])
+        elif name == launch_name:
+            arguments = [*arguments[:2], noise, *arguments[3:]]
+        loaded.launch(name, programs, arguments)
 
-def test_nobody_waits_for_a_compiler_that_hangs(tmp_path, monkeypatch):
-    (tmp_path / "triton.py").write_text("import time; time.sleep(3600)")
-    monkeypatch.syspath_prepend(tmp_path)
-    compilation = Compilation(90)
-    assert compilation.binaries(wait=False) is None
-    compilation._stop()
+    monkeypatch.setattr(InterpreterBuilder, "create_histogram", increment)
+    monkeypatch.setattr(triton_kernel, "_loaded", lambda _: loaded._replace(launch=launch))
+    triton_kernel.count([DeviceValues(weight)], Plan(DEFAULT, zoom=True))
+    assert len(ranges) == 4
+    assert all(0 <= least <= most < size for least, most, size in ranges)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from fastev import Histogram, SummaryWriter
+from fastev.kernels import checks
 from tests import readers
 from tests.kernels.oracle import EDGES, assert_exact, expected_buckets
 
@@ -80,7 +81,15 @@ def test_a_histogram_is_numpys_in_the_default_mode(mode):
         assert_exact(histogram, values, bins)
 
 
-@pytest.mark.parametrize("name", ["numpy", "numba"])
+@pytest.mark.parametrize("name", ["torch", "triton"])
+def test_a_device_passes_its_first_check_while_numpy_raises(name, monkeypatch):
+    monkeypatch.setattr(checks, "_verdicts", {})
+    with np.errstate(all="raise"):
+        best = checks.kernels_for(torch.device("cpu"), name)[0]
+    assert best.__name__.endswith(f"{name}_kernel")
+
+
+@pytest.mark.parametrize("name", ["numpy", "jit"])
 def test_a_tensor_that_is_shared_among_cores(mode, name, monkeypatch):
     monkeypatch.setenv("FASTEV_KERNEL", name)
     values = np.tile([-LEAST_32, np.float32(0), LEAST_32], 400_000)
