@@ -205,6 +205,10 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return dict(module.named_parameters("", False, False))
 
 
+parameter_table = operator.attrgetter("_parameters")
+"""The same with no call in Python. Missing: it raises `AttributeError`."""
+
+
 _companions: list[Any] = []
 
 

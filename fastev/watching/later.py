@@ -35,7 +35,7 @@ def known(value: Any) -> Any:
     if kind is Later:
         return value._finish(value._fetch())
     if kind is list:
-        return [one if type(one) is float else known(one) for one in value]
+        return value if set(map(type, value)) <= {float} else list(map(known, value))
     if kind is dict:
         return {key: known(one) for key, one in value.items()}
     if isinstance(value, tuple):

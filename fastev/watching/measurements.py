@@ -173,9 +173,8 @@ class Measurements(Subscriber):
             self._gradients.before_clipping(grads, unscaled)
 
     def pre_step(self, step: Step) -> None:
-        if sampled := bool(
-            self._sampling and self._runner.checks
-        ):  # A layer may have been unfrozen, or a lazy one built.
+        sampled = bool(self._sampling and self._runner.checks)
+        if sampled and not self._age:  # The model may have been finished after `watch` was called.
             self._index.refresh()
         record = StepRecord(step.number, self._age, self._index.infos, sampled=sampled)
         self._current = _Pending(record)

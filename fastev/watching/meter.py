@@ -7,27 +7,40 @@ its storage from ever being resized.
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import operator
 import weakref
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 
+from fastev.checks.step_record import total
 from fastev.inputs import nested
-from fastev.inputs.arrays import has_memory, in_memory_order, is_dtensor, is_packed, stored_values
+from fastev.inputs.arrays import (
+    has_memory,
+    in_memory_order,
+    is_dtensor,
+    is_packed,
+    stored_values,
+    to_float,
+)
+from fastev.kernels import cuda
 from fastev.kernels.downloads import Download
 from fastev.runtime.settings import forces_device_kernel
 from fastev.torch_internals import changes_of, norms_of, without_autocast, without_autograd
 from fastev.watching.later import Later
 
-_OWN = (torch.Tensor, torch.nn.Parameter)
+_OWN = {torch.Tensor, torch.nn.Parameter}
 _WIDE = (torch.float32, torch.float64)
-_KIND = operator.attrgetter("__class__", "dtype", "device", "layout")
+_REAL = {*_WIDE, torch.bfloat16, torch.float16}
+_DTYPE = operator.attrgetter("dtype")
+_QUICK, _LONGEST_JOINED = 1 << 18, 1 << 13
 _FLOAT32 = np.dtype(np.float32)
-_MEMORY: Any = ctypes.c_float * (1 << 18)
+_MEMORY: Any = ctypes.c_float * _QUICK
 _PIECE = 1 << 20  # One float32 sum of many more values would be wrong in its fifth digit.
 _TINY = 1e-30  # Below this, float32 may have lost squares.
 _SAMPLE = 256
@@ -46,8 +59,9 @@ class Meter:
 
     def first(self, value: Any) -> Any:
         """The first tensor of floats in a value, if it can be measured."""
-        if not isinstance(value, torch.Tensor):
-            value = next((t for _, t in nested.tensors(value) if t.is_floating_point()), None)
+        if type(value) is torch.Tensor and value.dtype in _REAL and not value.is_nested:
+            return value if value.numel() and has_memory(value) else None  # With the fewest calls.
+        value = next((one for _, one in nested.tensors(value) if one.is_floating_point()), None)
         return value if value is not None and self.can_measure(value) else None
 
     def tensors(self, value: Any) -> list[torch.Tensor]:
@@ -59,44 +73,67 @@ class Meter:
         return is_dtensor(tensor) if is_packed(tensor) else has_memory(tensor)
 
     def norm(self, tensor: torch.Tensor) -> Any:
-        if self._host and (norm := _small_norm(tensor)):
-            return norm
-        tensor = _plain(tensor)
-        if tensor.is_cpu and self._host:
-            norm = math.sqrt(sum(map(_squares, _pieces(tensor))))
-            self.in_doubt |= not norm < math.inf
-            return norm
+        if type(tensor) not in _OWN or tensor.dtype not in _REAL or not has_memory(tensor):
+            tensor = _plain(tensor)
+        if self._host and tensor.is_cpu:
+            [squares] = _quick_squares([tensor])
+            return math.sqrt(squares) if _TINY < squares < math.inf else self._host_norm(tensor)
+        if tensor.is_contiguous() or (tensor := in_memory_order(tensor.detach())).is_contiguous():
+            return self._later(_device_norms([tensor]), np.ndarray.item)
         # torch's operation would widen a copy of a tensor that has gaps.
-        pieces = [tensor] if tensor.is_contiguous() else map(torch.clone, _pieces(tensor))
-        norms = [norm for piece in pieces for norm in _device_norms([piece])]
-        return self._later(norms, _total)
+        norms = [norm for piece in _pieces(tensor) for norm in _device_norms([piece.clone()])]
+        return self._later(norms, lambda found: total(found.tolist()))
 
     def norms(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """A sequence. On a device it takes one operation for each dtype."""
-        if not tensors or (self._host and tensors[0].is_cpu):
-            return [_small_norm(tensor) or self.norm(tensor) for tensor in tensors]
-        kinds = list(map(_KIND, tensors))
-        if kinds.count(kinds[0]) < len(kinds):
-            places: dict[object, list[int]] = {}
-            for at, kind in enumerate(kinds):
-                places.setdefault(kind, []).append(at)
-            order = np.argsort([at for group in places.values() for at in group])
-            parts = [self.norms([tensors[at] for at in group]) for group in places.values()]
-            return Later.joining(parts, lambda found: np.concatenate(found)[order].tolist())
-        kind, dtype, _, layout = kinds[0]
-        if kind not in _OWN or layout is not torch.strided or not _is_real(dtype):
-            return self.norms(list(map(_plain, tensors)))
-        if not all(map(torch.Tensor.data_ptr, tensors)):  # Some are empty, or have been freed.
-            return [self.norm(tensor) for tensor in tensors]
-        return self._later(_device_norms(list(tensors)), np.ndarray.tolist)
+        """A list. On a device it takes a few operations for each dtype, however many there are."""
+        if len(tensors) < 2:
+            return list(map(self.norm, tensors))
+        if not _are_alike(tensors):
+            return self._norms_by_kind(tensors)
+        # Most parameters are small vectors. Joined, they cost a fraction of their calls.
+        plan = _plan(tuple(map(torch.Tensor.dim, tensors)), tuple(map(torch.Tensor.numel, tensors)))
+        vectors, rest = (list(compress(tensors, mask)) for mask in plan.masks)
+        with without_autograd(), without_autocast():
+            joined = torch.cat(vectors or [tensors[0].new_empty(0)])
+            if not (self._host and joined.is_cpu):
+                norms = [torch.stack(_device_norms(rest))] if rest else []
+                if vectors:
+                    sums = torch.zeros(len(vectors), dtype=_widest(joined), device=joined.device)
+                    wide, owners = joined.to(sums.dtype), plan.owners(joined.device)
+                    norms.append(sums.index_add_(0, owners, wide * wide).sqrt_())
+                return self._later(norms, lambda found: found[plan.order].tolist())
+            values = joined.double().numpy()
+        with np.errstate(all="ignore"):
+            sums = np.add.reduceat(values * values, plan.starts) if vectors else values
+            found = np.sqrt(np.concatenate([squares := _quick_squares(rest), sums]))
+        if rest and not (min(squares) > _TINY and sum(squares) < math.inf):
+            for at in (at for at, one in enumerate(squares) if not _TINY < one < math.inf):
+                found[at] = self._host_norm(rest[at])
+        self.in_doubt |= not found.sum() < math.inf
+        return found[plan.order].tolist()
+
+    def _norms_by_kind(self, tensors: Sequence[torch.Tensor]) -> Any:
+        plain = [one if _are_alike([one]) else _plain(one) for one in tensors]
+        places: dict[object, list[int]] = {}
+        for at, one in enumerate(plain):
+            places.setdefault((one.device, one.dtype) if _are_alike([one]) else at, []).append(at)
+        order = np.argsort([at for group in places.values() for at in group])
+        groups = ([plain[at] for at in group] for group in places.values())
+        parts = list(map(self.norms, groups))
+        return Later.joining(parts, lambda found: np.concatenate([[], *found])[order].tolist())
+
+    def _host_norm(self, tensor: torch.Tensor) -> float:
+        norm = math.sqrt(sum(map(_squares, _pieces(in_memory_order(tensor.detach())))))
+        self.in_doubt |= not norm < math.inf
+        return norm
 
     def number(self, value: Any, factor: Any = None) -> Any:
         """One number, times any other."""
         if not isinstance(value, torch.Tensor):
             return float(value)
-        value = _plain(value)
         if value.is_cpu and self._host:
-            return value.item() * (1 if factor is None else factor.item())
+            return to_float(value) * (1 if factor is None else to_float(factor))
+        value = _plain(value)
         now = value.clone() if factor is None else value * _plain(factor)
         return self._later([now.reshape(())], np.ndarray.item)
 
@@ -116,7 +153,7 @@ class Meter:
                     by_device.setdefault(row.device, {})[name] = row
             with without_autocast():
                 parts = [self.copy(torch.cat([*own.values()])) for own in by_device.values()]
-        sizes = {name: len(row) for own in by_device.values() for name, row in own.items()}
+        sizes = {name: row.numel() for own in by_device.values() for name, row in own.items()}
         return sizes, Later.joining(parts, lambda found: np.concatenate([[], *found]))
 
     def product(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -141,9 +178,8 @@ class Meter:
             downloads.append(Download(joined.to(_widest(joined))))
             start = 0
             for later in group:
-                start = later.expect(
-                    downloads[-1], start, len(later.tensors[0] if rank else later.tensors)
-                )
+                size = sum(map(len, later.tensors)) if rank else len(later.tensors)
+                start = later.expect(downloads[-1], start, size)
         return downloads
 
     def _later(self, tensors: list[torch.Tensor], finish: Any) -> Later:
@@ -152,12 +188,31 @@ class Meter:
         return later
 
 
-def _total(norms: Any) -> float:
-    return math.sqrt(sum([norm * norm for norm in norms.tolist()]))
+class _Plan:
+    """Which of some tensors are joined, and how their norms get back into order."""
+
+    def __init__(self, ranks: tuple[int, ...], sizes: tuple[int, ...]) -> None:
+        joined = (np.array(ranks) == 1) & (np.array(sizes) <= _LONGEST_JOINED)
+        self.masks = joined.tolist(), (~joined).tolist()
+        self.order = joined.argsort(kind="stable").argsort()
+        lengths = np.array(sizes)[joined]
+        self.starts = lengths.cumsum() - lengths
+        owners = functools.partial(np.repeat, np.arange(len(lengths), dtype=np.int32), lengths)
+        self.owners = functools.cache(lambda device: cuda.upload(owners(), device))
 
 
-def _is_real(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize > 1
+_plan = functools.lru_cache(16)(_Plan)
+
+
+def _are_alike(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether they are ordinary floats of one dtype on one device, and none is empty or freed."""
+    try:
+        if not (set(map(type, tensors)) <= _OWN and all(map(torch.Tensor.data_ptr, tensors))):
+            return False
+    except RuntimeError:  # One is sparse, or the like.
+        return False
+    dtypes, devices = set(map(_DTYPE, tensors)), set(map(torch.Tensor.get_device, tensors))
+    return len(dtypes) == len(devices) == 1 and dtypes <= _REAL
 
 
 def _widest(tensor: torch.Tensor) -> torch.dtype:
@@ -177,18 +232,17 @@ def _device_norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         return list(largest.where(joined.isinf(), joined).unbind())
 
 
-def _small_norm(tensor: torch.Tensor) -> float:
-    """The usual case on the host, with the fewest calls. It is 0 if the long way must be taken."""
-    if type(tensor) in _OWN and tensor.dtype is torch.float32 and tensor.is_cpu:
-        try:
-            size, address = tensor.numel(), tensor.data_ptr()
-        except RuntimeError:  # It is sparse, or the like.
-            return 0.0
-        if size <= 1 << 18 and address > 4 * tensor.storage_offset() and tensor.is_contiguous():
-            values = np.frombuffer(_MEMORY.from_address(address), _FLOAT32, size)
-            if _TINY < (squares := float(np.vdot(values, values))) < math.inf:
-                return math.sqrt(squares)
-    return 0.0
+def _quick_squares(tensors: list[torch.Tensor]) -> list[float]:
+    """For small host tensors of float32, numpy's calls are the quickest. It is 0 for any other."""
+    found = []
+    for tensor in tensors:
+        size = tensor.numel()
+        if 0 < size <= _QUICK and tensor.dtype is torch.float32 and tensor.is_contiguous():
+            values = np.frombuffer(_MEMORY.from_address(tensor.data_ptr()), _FLOAT32, size)
+            found.append(float(np.vdot(values, values)))
+        else:
+            found.append(0.0)
+    return found
 
 
 def _squares(piece: torch.Tensor) -> float:
@@ -213,17 +267,10 @@ def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     """Ordinary floats with the same norm, with their axes in the order of memory."""
-    if (
-        type(tensor) in _OWN
-        and _is_real(tensor.dtype)
-        and not tensor.is_nested
-        and has_memory(tensor)
-    ):
-        return in_memory_order(tensor.detach())
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.detach().resolve_conj())
     stored = in_memory_order(stored_values(tensor)[0])
-    return stored if _is_real(stored.dtype) else stored.float()
+    return stored if stored.dtype in _REAL else stored.float()
 
 
 def _spaced(tensor: Any, layout: torch.Tensor) -> torch.Tensor | None:
@@ -232,8 +279,10 @@ def _spaced(tensor: Any, layout: torch.Tensor) -> torch.Tensor | None:
         if not is_dtensor(tensor):
             return None
         tensor = tensor.to_local()
-    if not (_is_real(tensor.dtype) and (size := tensor.numel()) and has_memory(tensor)):
+    if not (tensor.dtype in _REAL and (size := tensor.numel()) and has_memory(tensor)):
         return None
+    if size <= _SAMPLE and tensor.dim() == 1:
+        return tensor
     if not layout.is_contiguous():
         tensor = tensor.permute(sorted(range(layout.dim()), key=layout.stride, reverse=True))
     stride = math.ceil(size / _SAMPLE)

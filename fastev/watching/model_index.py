@@ -7,9 +7,11 @@ torch from swapping it. Tensors are looked up in their modules each time.
 from __future__ import annotations
 
 import functools
+import operator
 import re
 import weakref
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +28,7 @@ from fastev.torch_internals import (
     children,
     forward_of,
     own_parameters,
+    parameter_table,
     why_no_module_hooks,
 )
 from fastev.watching import selection
@@ -71,7 +74,8 @@ class ModelIndex:
         self.device = torch.device("cpu")
         self._given = weakref.ref(model)
         self._own = own_parameters(root)  # So that they outlast it, until `release`.
-        self._homes: list[tuple[Any, str]] = []  # A module, or None for the model, and a key.
+        self._homes: list[weakref.ref[nn.Module]] = []
+        self._keys: list[str] = []
         self._buffers: list[tuple[str, weakref.ref[nn.Module], str]] = []
         self._unusual: set[str] = set()
         self._signature: object = None
@@ -88,7 +92,7 @@ class ModelIndex:
         return [] if model is None else selection.places(model)
 
     def release(self) -> None:
-        self._own, self._homes, self.names, self._signature = {}, [], [], None
+        self._own, self._homes, self._keys, self.names, self._signature = {}, [], [], [], None
 
     def refresh(self) -> None:
         if not (tree := self.tree()):
@@ -114,20 +118,27 @@ class ModelIndex:
             self._describe(tree)
             self._signature = signature
 
-    def weights(self, places: Iterable[int] | None = None) -> list[Any]:
+    def weights(self, places: Sequence[int] | None = None) -> list[Any]:
         """In the order of `names`. One that has left the model since the last refresh is None."""
-        homes = self._homes if places is None else map(self._homes.__getitem__, places)
-        return [
-            self._own.get(key)
-            if home is None
-            else None
-            if (module := home()) is None
-            else own_parameters(module).get(key)
-            for home, key in homes
-        ]
+        homes, keys = self._homes, self._keys
+        if places is not None and len(places) < len(keys):
+            homes, keys = [homes[at] for at in places], [keys[at] for at in places]
+        modules: list[Any] = list(map(weakref.ref.__call__, homes))
+        try:
+            return list(map(operator.getitem, map(parameter_table, modules), keys))
+        except (AttributeError, KeyError):
+            tables = (
+                own_parameters(module)
+                if module is not None
+                else self._own
+                if home is self.root
+                else {}
+                for home, module in zip(homes, modules, strict=True)
+            )
+            return [table.get(key) for table, key in zip(tables, keys, strict=True)]
 
     def grads(self) -> list[Any]:
-        return [None if weight is None else weight.grad for weight in self.weights()]
+        return list(map(getattr, self.weights(), repeat("grad"), repeat(None)))
 
     def buffers(self) -> tuple[list[str], list[Any]]:
         """Looked up afresh, since a module may assign a new tensor to one."""
@@ -189,7 +200,8 @@ class ModelIndex:
         self.has_lazy = len(named) < len(self.all_ids)
         name_of = {id(parameter): name for name, parameter in named.items()}
         layers = {id(place.module): name for name, place in selection.layers(tree).items()}
-        infos, homes, modules, buffers, running = {}, {}, [], [], set()
+        infos, modules, buffers, running = {}, [], [], set()
+        homes: dict[str, Any] = {}
         for place in {id(one.module): one for one in reversed(selection.unwrapped(tree))}.values():
             path, module, _ = place
             around, home = list(place.lineage()), weakref.ref(module)
@@ -201,7 +213,7 @@ class ModelIndex:
                     dtype = str(one.dtype).removeprefix("torch.")
                     facts = tuple(one.shape), dtype, one.requires_grad, isinstance(module, _TABLES)
                     infos[name] = ParameterInfo(path or name, layer or name, *facts)
-                    homes[name] = home if path else None, key
+                    homes[name] = home, key
             info = _module_info(place, layers.get(id(module)))
             if info.hides_functions:
                 inside = (name_of.get(id(one)) for one in module.parameters())
@@ -219,7 +231,8 @@ class ModelIndex:
         modules.sort(key=lambda one: order[one[1].path])
         buffers.sort(key=lambda one: order[one[0].rpartition(".")[0]])
         self.infos, self.name_of = {name: infos[name] for name in named}, name_of
-        self.names, self._homes = list(named), [homes[name] for name in named]
+        self._homes, self._keys = ([homes[name][at] for name in named] for at in (0, 1))
+        self.names = list(named)
         self.modules, self._buffers, self.running = modules, buffers, frozenset(running)
         self.place_of = {name: at for at, name in enumerate(named)}
         self._unusual = {

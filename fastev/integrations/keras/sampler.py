@@ -43,12 +43,12 @@ class Sampler:
 
     def after_epoch(self, step: int, epoch: int) -> None:
         if epoch % self._period == 0:
-            self._index.refresh()  # The first batch may have built some layers.
             self._begin(step, whole=False)
             self._update = None
             self._emit("post_step")
 
     def _begin(self, step: int, whole: bool) -> None:
+        self._index.refresh()  # The first batch may have built some layers.
         self._emit("pre_step", Step(step, False))
         names, weights = (self._index.names, self._index.weights()) if whole else ([], [])
         self._update = Update(None, names, weights, [None] * len(names))

@@ -14,6 +14,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import gc
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Collection
@@ -44,7 +45,7 @@ class _Call:
     followed: Followed
     thread: int
     counts: bool
-    readied: bool = False
+    update: Update | None = None  # Once its gradients are final.
 
 
 class Optimizers:
@@ -106,7 +107,7 @@ class Optimizers:
     def is_stepping(self) -> bool:
         """Whether the optimizer that calls this is a part of one that is followed."""
         self.mend(but=1)
-        return any(call.readied for call in self._open)
+        return any(call.update for call in self._open)
 
     def mend(self, but: int = 0) -> None:
         """End any step that has raised. The innermost `but` steps of this thread are new."""
@@ -152,6 +153,8 @@ class Optimizers:
         if not counts:
             return None
         if is_first := self._steps.join(followed):
+            if self._index.has_lazy:
+                self._index.refresh()
             self._moved(in_step=True)
         self._steps.advance("start", update := self._update(optimizer, is_first))
         closure = args[1] if len(args) > 1 else kwargs and kwargs.get("closure")
@@ -164,11 +167,10 @@ class Optimizers:
         return args, {**kwargs, "closure": evaluate}
 
     def _ready(self, call: _Call, update: Update | None = None) -> None:
-        if self._open and not call.readied:
-            call.readied = True
+        if self._open and not call.update:
             if update is None and self._index.has_lazy:  # The closure has built them.
                 self._index.refresh()
-            update = update or self._update(call.followed.optimizer())
+            call.update = update = update or self._update(call.followed.optimizer())
             self._steps.advance("ready", self._with_gradients(update))
 
     def _after(self, followed: Followed, optimizer: Optimizer, *_: object) -> None:
@@ -178,7 +180,9 @@ class Optimizers:
             if (call := self._open[depth]).followed is followed:
                 if call.counts:
                     self._ready(call)
-                    self._steps.advance("done", self._update(optimizer))
+                    assert call.update
+                    self._steps.advance("done", call.update)
+                    call.update.weights = call.update.grads = ()  # A closure may be kept.
                     self.end() if self._steps.is_complete() else self._moved(waiting=True)
                 del self._open[depth:]
                 return
@@ -200,7 +204,7 @@ class Optimizers:
         return update
 
     def _with_gradients(self, update: Update) -> Update:
-        update.grads = [weight.grad for weight in update.weights]
+        update.grads = list(map(operator.attrgetter("grad"), update.weights))
         if self._index.is_sharded:
             places = (place for grad in update.grads for place in getattr(grad, "placements", ()))
             self._index.has_partial_grads |= any(place.is_partial() for place in places)
