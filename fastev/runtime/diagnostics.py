@@ -2,10 +2,11 @@
 
 import contextlib
 import importlib
+import inspect
 import os
 import sys
 import warnings
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any
 
 _PACKAGE, _PYTHON = os.path.dirname(os.path.dirname(__file__)), os.path.dirname(os.__file__)
@@ -47,7 +48,7 @@ def warn(message: str) -> None:
 
 def users_line() -> tuple[str, int]:
     """The innermost place in this thread that is in no library. Failing that, the program."""
-    frame: FrameType | None = sys._getframe(1)
+    frame = inspect.currentframe()
     while frame is not None:
         file = frame.f_code.co_filename
         if not (file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file):

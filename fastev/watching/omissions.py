@@ -99,7 +99,7 @@ class Omissions(Subscriber):
 
     def unforeseen(self, step: int) -> None:
         explained = any(map(self._warn_once.has_said, (_STEPS, BACKWARDS)))
-        if self.activations_wanted and not explained:
+        if self.activations_wanted and not explained and step != self._schedule.first:
             self._warn_once(
                 f"watch has no activations for step {step}, which came by a longer jump than the "
                 "steps before it; for all of them, give step= a number that rises evenly",

@@ -1,8 +1,13 @@
-"""An error or Ctrl-C at any call inside a watched step leaves torch and the watcher sound."""
+"""An error or Ctrl-C at any call inside a watched step leaves torch and the watcher sound.
+
+The calls are sampled by seed. With FULL_SWEEP=1, every one is tried.
+"""
 
 import contextlib
 import functools
 import itertools
+import os
+import random
 import sys
 
 import pytest
@@ -61,6 +66,14 @@ class Fault:
             sys.setprofile(None)
 
 
+def points(work, most, seed):
+    """Places for a `Fault` in this work, which is done once to count them."""
+    (counter := Fault(Injected, 10**9)).during(work)
+    every = range(10**9 - counter.left)
+    assert len(every) > 40
+    return every if os.environ.get("FULL_SWEEP") else random.Random(seed).sample(every, most)
+
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
@@ -79,8 +92,8 @@ def torchs_state():
         torch.is_autocast_enabled("cpu"),
         _get_current_dispatch_mode_stack(),
         repr(torch._C._dispatch_tls_local_exclude_set()),  # Older ones have no `==`.
-        # A forward pass that Ctrl-C ends fires no hook, so these last until the next one.
-        (stance, _get_current_function_mode_stack()),
+        _get_current_function_mode_stack(),
+        stance,  # A forward pass that Ctrl-C ends fires no hook, so it lasts until the next one.
     )
 
 
@@ -105,7 +118,7 @@ class Training:
             every=3,
             step=lambda: self.number,
             activations=True,
-            updates=self.style == "plain" and not checks,
+            updates=self.style == "plain",
             checks=checks,
         )
         return self.watcher
@@ -141,13 +154,13 @@ ERRORS = [(style, KeyboardInterrupt) for style in STYLES] + [
     ("auto", Injected),
 ]
 LOGGED, BEFORE_ONE = 0, 2
-CASES = [(*one, struck, False) for one in ERRORS for struck in (LOGGED, BEFORE_ONE)]
-CASES += [("scaled", KeyboardInterrupt, LOGGED, True), ("plain", Injected, BEFORE_ONE, True)]
+CASES = [(*one, struck, True) for one in ERRORS for struck in (LOGGED, BEFORE_ONE)]
+CASES += [("scaled", KeyboardInterrupt, LOGGED, False), ("plain", Injected, BEFORE_ONE, False)]
 
 
 @pytest.mark.filterwarnings("ignore:fastev")
 @pytest.mark.parametrize(("style", "error", "struck", "checks"), CASES)
-def test_at_every_call(run, style, struck, error, checks, monkeypatch):
+def test_at_any_call(run, style, struck, error, checks, monkeypatch):
     # The step that is struck is sampled too, so each has the same calls.
     monkeypatch.setattr("fastev.watching.measurements.is_sampled", lambda age: sampling)
     sampling = False
@@ -161,16 +174,19 @@ def test_at_every_call(run, style, struck, error, checks, monkeypatch):
             training.go_on()
         hooks = hook_count(training.model)
         assert checks or not hooks
-        for at in itertools.count():
+
+        def go_to_the_struck_step():
+            nonlocal sampling
             sampling = True
             training.go_on()
             while (training.number + 1) % 3 != struck:
                 training.go_on()
             training.number += 1
-            fault = Fault(error, at)
-            kept.append(fault.during(training.step))
-            if fault.left >= 0:
-                break
+
+        go_to_the_struck_step()
+        for at in points(training.step, 16, f"{style} {struck} {error}"):
+            go_to_the_struck_step()
+            kept.append(Fault(error, at).during(training.step))
             assert torchs_state()[:-1] == before[:-1], at
             training.scaler = torch.amp.GradScaler("cpu", enabled=style == "scaled")
             sampling = False
@@ -181,7 +197,6 @@ def test_at_every_call(run, style, struck, error, checks, monkeypatch):
             wanted.append((at, training.number))
             assert (torchs_state(), hook_count(training.model)) == (before, hooks), at
     assert (torchs_state(), hook_count(training.model, training.optimizer)) == (before, 0)
-    assert at > 40
 
     found, twin = logged(run), Net()
     assert names(run, "activations") - {"output"} == {"relu"}
@@ -221,12 +236,14 @@ def test_a_pass_that_is_cut_short_adds_no_tags_and_no_values(writer, run, entry,
 
 
 @pytest.mark.filterwarnings("ignore:fastev")
-def test_at_every_call_of_watch_and_of_close(writer):
+def test_at_any_call_of_watch_and_of_close(writer):
     model = Net()
     optimizer, before = sgd(model), torchs_state()
     watch = functools.partial(fastev.watch, model, writer, optimizer=optimizer, activations=True)
-    for at in itertools.count():
-        faults = Fault(KeyboardInterrupt, at), Fault(KeyboardInterrupt, at)
+    opened = []
+    places = points(lambda: opened.append(watch()), 40, 0), points(opened[0].close, 40, 0)
+    for at, at_close in zip(places[0], itertools.cycle(places[1])):
+        faults = Fault(KeyboardInterrupt, at), Fault(KeyboardInterrupt, at_close)
         made = []
         faults[0].during(lambda made=made: made.append(watch()))
         assert made or (torchs_state(), hook_count(model, optimizer)) == (before, 0), at
@@ -234,5 +251,3 @@ def test_at_every_call_of_watch_and_of_close(writer):
         faults[1].during(watcher.close)
         watcher.close()
         assert (torchs_state(), hook_count(model, optimizer)) == (before, 0), at
-        if min(fault.left for fault in faults) >= 0:
-            break

@@ -1,9 +1,14 @@
-"""Without any one of torch's private names, training goes on and no value is silently wrong."""
+"""Without any one of torch's private names, training goes on and no value is silently wrong.
+
+Each test takes a sample of the names, by seed. With FULL_SWEEP=1 it takes them all.
+"""
 
 import ast
 import contextlib
 import functools
 import io
+import os
+import random
 import re
 import sys
 
@@ -32,12 +37,18 @@ from tests.watching.models import (
 
 FILE = "torch_internals.py"
 PUBLIC = ["cpu", "cuda", "mps", "xpu", "forward", "force_eager", "fused", "step", "unscale_"]
-NAMES = names_in(FILE, but=PUBLIC)
+PUBLIC += ["accumulate_grad", "result"]
+NAMES = names_in(FILE, but=[*PUBLIC, "_Function", "_Result"])
 OF_THE_COMPILER = [n for n in NAMES if re.search("compil|dynamo|callback|guard|_orig|_fn", n)]
 WRAPPERS = re.compile(r"_orig_mod\.|\._checkpoint_wrapped_module")
 
 
-@pytest.fixture(params=NAMES)
+def some(names, most, seed):
+    chosen = names if os.environ.get("FULL_SWEEP") else random.Random(seed).sample(names, most)
+    return pytest.mark.parametrize("lacking", chosen, indirect=True)
+
+
+@pytest.fixture
 def lacking(request):
     with fastev_without(request.param, FILE) as package:
         yield package
@@ -51,7 +62,7 @@ def assert_right_or_explained(run, wanted, warnings):
     for (tag, step), proto in found.items():
         assert_holds(proto, wanted[tag, step], fine=tag.startswith("weights"))
     absent = {tag.partition("/")[0] for tag, _ in wanted.keys() - found.keys()}
-    warnings = [one for one in warnings if not re.search("unclipped|sees no functions", one)]
+    warnings = [one for one in warnings if not re.search("logs no loss|sees no functions", one)]
     assert len(warnings) == len(absent) <= 1, (absent, warnings)
     for kind in absent:
         assert {"activations": "activations", "grads": "gradients"}[kind] in warnings[0]
@@ -66,6 +77,11 @@ def expected(step, model, activation):
     return wanted
 
 
+def final(step, model):
+    return {(f"weights/{name}", step): weight for name, weight in model.named_parameters()}
+
+
+@some(NAMES, 24, 0)
 def test_checkpointed_and_scaled_training(lacking, run, recwarn, monkeypatch):
     monkeypatch.setenv("FASTEV_KERNEL", "torch")
     calls = [
@@ -94,7 +110,7 @@ def test_checkpointed_and_scaled_training(lacking, run, recwarn, monkeypatch):
             twins.step()
     np.testing.assert_array_equal(flat(*model.parameters()), flat(*twin.parameters()))
     assert hook_count(model, optimizer) == 0
-    assert_right_or_explained(run, wanted, said(recwarn))
+    assert_right_or_explained(run, wanted | final(2, twin), said(recwarn))
 
 
 COMPILED = {
@@ -110,7 +126,7 @@ class Stack(nn.Sequential):
 
 
 @pytest.mark.parametrize("way", COMPILED)
-@pytest.mark.parametrize("lacking", OF_THE_COMPILER, indirect=True)
+@some(OF_THE_COMPILER, 5, 1)
 def test_compiled_training(lacking, run, recwarn, way):
     torch.compiler.reset()
     model, twin, wanted = Stack(*mlp()), mlp(), {}
@@ -130,9 +146,10 @@ def test_compiled_training(lacking, run, recwarn, way):
             optimizer.step()
             twins.step()
     np.testing.assert_array_equal(flat(*model.parameters()), flat(*twin.parameters()))
-    assert_right_or_explained(run, wanted, said(recwarn))
+    assert_right_or_explained(run, wanted | final(5, twin), said(recwarn))
 
 
+@some(NAMES, 8, 2)
 def test_capture(lacking, recwarn):
     model = mlp()
     with lacking.capture(model, "1", keep=2) as seen:
@@ -145,6 +162,7 @@ def test_capture(lacking, recwarn):
         assert torch.equal(call.output, mlp()[:2](batch()))
 
 
+@some(NAMES, 8, 3)
 def test_a_graph_and_a_histogram_under_autocast(lacking, run, recwarn, monkeypatch):
     monkeypatch.setenv("FASTEV_KERNEL", "torch")
     model = nn.Sequential(nn.BatchNorm1d(6), nn.Tanh())

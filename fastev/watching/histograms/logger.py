@@ -63,7 +63,7 @@ class Histograms(Subscriber):
         options, index, boundary = self.options, self.index, self.boundary
         self.parameters = Parameters(options, index, boundary)
         self.activations = Activations(
-            index, options.activations, boundary, self.new_collector, self.schedule.stalled
+            index, options.activations, boundary, self.new_collector, self._is_skipped
         )
         self.block: _Period | None = None
         self._current: _Period | None = None
@@ -148,6 +148,9 @@ class Histograms(Subscriber):
             self.parameters.choose()
             self.parameters.take_rest(collector)
         self._write(collector, self.options.prefix, step)
+
+    def _is_skipped(self) -> bool:
+        return self._current is None and self.schedule.stalled()
 
     def _explain_absence(self) -> None:
         self.index.refresh()
