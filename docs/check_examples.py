@@ -49,7 +49,8 @@ OPENING = """\
 # The checks
 
 This page says what each kind of [finding](findings.md) means and what to do about it. Each has a
-program that gets the finding and one that does not. They use the [functions at the end](#the-examples-functions).
+program that gets the finding and one that does not. They use the
+[functions at the end](#the-examples-functions).
 
 <!-- Generated from the docstrings in fastev/checks/rules by `make checks-page`. -->
 

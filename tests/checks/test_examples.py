@@ -71,4 +71,4 @@ class Roots(Check):
         [found] = fastev.read(sys.argv[1])["."].findings
         print(found.kind, found.where, found.numbers)
     """
-    assert python(code, tmp_path, fresh=True).stdout == "roots ('0',) {'loss': 3.0}\n"
+    assert python(code, tmp_path).stdout == "roots ('0',) {'loss': 3.0}\n"

@@ -13,7 +13,7 @@ from tests.integrations.test_lightning import hparams, steps
 from tests.readers import histograms, scalars
 from tests.renaming import fastev_without, names_in
 
-KERAS, LIGHTNING = "integrations/_keras_internals.py", "integrations/_lightning_internals.py"
+KERAS, LIGHTNING = "integrations/keras/keras_internals.py", "integrations/_lightning_internals.py"
 PRIVATE = [name for name in names_in(LIGHTNING) if name[0] == "_" or name == "epoch_loop"]
 STATE = ["_fs", "_log_graph", "_name", "_prefix", "_root_dir", "_sub_dir", "_version"]
 

@@ -7,7 +7,6 @@ import torch
 from keras import layers, ops
 from keras.optimizers import SGD, Adam
 
-from fastev.integrations import _keras_pulses
 from fastev.integrations.keras import TensorBoard
 from tests.integrations.test_keras_findings import X, Y, at, dense, findings_of, spoilt, stack
 
@@ -189,7 +188,7 @@ def test_a_failure_of_the_checks_costs_one_warning_and_the_loss_is_still_read(
     callback, monkeypatch
 ):
     model = stack(dense("a"))
-    monkeypatch.setattr(_keras_pulses, "spaced", lambda *_: torch.empty(-1))
+    monkeypatch.setattr("fastev.watching.meter._spaced", lambda *_: torch.empty(-1))
     spoil = at(1, lambda: model.layers[1].bias.assign([np.nan]))
     with pytest.warns(UserWarning, match="fastev") as caught:
         model.fit(X, Y, 8, 2, 0, [callback, spoil])

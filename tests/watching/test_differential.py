@@ -1,4 +1,4 @@
-"""Random set-ups, watched and not, agree in weights, random state, compilations and live tensors."""
+"""Random set-ups, watched and not, agree in weights, random state, compiles and live tensors."""
 
 import contextlib
 import functools
@@ -122,7 +122,7 @@ def outcome(chosen, watch):
         for part in (net.body, net):
             fully_shard(part, mesh=mesh)
     elif chosen["sharding"]:
-        model = nn.parallel.DistributedDataParallel(net)
+        model = nn.parallel.DistributedDataParallel(net, broadcast_buffers=False)
     if chosen["compile"] == "model":
         model = torch.compile(model, backend=backend)
     elif chosen["compile"] == "loss":
