@@ -11,7 +11,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 from fastev.checks.events import Subscriber
 from fastev.checks.findings import Finding
@@ -80,6 +80,25 @@ class Check:
         finite = {name: float(number) for name, number in numbers.items() if math.isfinite(number)}
         places = tuple(dict.fromkeys(where))
         return Finding(cls.kind, int(step), places, printable(message), finite)
+
+
+Numbers: TypeAlias = Mapping[str, float]
+
+
+class RankCheck(Check):
+    """Compares a few numbers between the ranks that train one model on different data.
+
+    They reach the first rank a little later, with no collective and no wait. A rank that is dead,
+    lags far behind or does not watch is left out.
+    """
+
+    def share(self, record: StepRecord) -> Numbers | None:
+        """On each rank, at a sampled step. A probe can measure them."""
+        raise NotImplementedError
+
+    def compare(self, step: int, numbers: Mapping[int, Numbers]) -> Finding | None:
+        """On the first rank, with those of two ranks or more. Set the finding's `rank`, if any."""
+        raise NotImplementedError
 
 
 class Curve(NamedTuple):

@@ -77,6 +77,10 @@ class Update:
     holdings: Callable[[bool], tuple[Collection[str], Collection[str]]] = lambda _: ((), ())
     why_no_grads: str = ""  # If there are some that cannot be given.
     searches: bool = False  # Whether one step is a whole search, which may rightly go far.
+    reduces_late: bool = False  # Whether the gradients were this rank's own until now.
+    shows_loss: bool = True  # Whether the step's backward passes add up to the scaled loss.
+    # If the optimizer has yet to clip: gives the divisor, from what adds a number over the ranks.
+    clipping: Callable[[Callable[[float], float | None]], float | None] | None = None
 
 
 class Subscriber:

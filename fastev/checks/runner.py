@@ -5,19 +5,21 @@ from __future__ import annotations
 import functools
 import graphlib
 import importlib
+import itertools
 import math
 import pkgutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from fastev.checks import rules
-from fastev.checks.base import Check, Curve, CurveCheck
+from fastev.checks.base import Check, Curve, CurveCheck, Numbers, RankCheck
 from fastev.checks.coverage import CoverageLog
 from fastev.checks.findings import Finding
 from fastev.checks.step_record import StepRecord
 
-_QUIET_STEPS, _MOST_OF_A_KIND = 256, 4
+QUIET_STEPS, _MOST_OF_A_KIND = 256, 4
 """A kind is reported again only for another place, and once it has not held for so many steps."""
+_ALONE = "no other rank gave numbers to compare"
 _SWELLING = 4
 """Outputs that have grown so much since the last sample bring the next one forward."""
 
@@ -74,6 +76,9 @@ class Runner:
         """Whether the last step had a sudden fault, reported or not."""
         self.suspicious = False
         """Whether the next step should be sampled."""
+        self.compares = False
+        """Whether there are other ranks, and so `compare` is called on one of them."""
+        self._shared: dict[str, Numbers] = {}
         self._held: dict[str, int] = {}  # The age at which each kind last held.
         self._places: dict[str, set[str]] = {}
         self._lasting: dict[str, Finding] = {}
@@ -98,6 +103,11 @@ class Runner:
             ran, reason = _can_run(check, record)
             if broken and not check.fatal:
                 ran, reason = False, "there were NaN or infinite values"
+            if ran and isinstance(check, RankCheck):
+                if self.compares:
+                    self._shared[check.kind] = check.share(record) or {}
+                    continue
+                ran, reason = False, _ALONE
             self.coverage.note(check.kind, ran, reason, record.step, previous)
             if not ran:
                 continue
@@ -114,6 +124,21 @@ class Runner:
             self._largest = largest
         self.suspicious = not broken and (bool(suspected) or largest > _SWELLING * self._largest)
         return found
+
+    def take_shared(self) -> dict[str, Numbers]:
+        """What the last step gave to compare, by kind."""
+        shared, self._shared = self._shared, {}
+        return shared
+
+    def compare(self, step: int, groups: Iterable[Mapping[int, Any]]) -> Iterator[Finding]:
+        """Each group has what `take_shared` gave, by rank."""
+        for group, check in itertools.product(groups, self.checks):
+            numbers = {rank: own[check.kind] for rank, own in group.items() if own.get(check.kind)}
+            if isinstance(check, RankCheck) and numbers:
+                ran = len(numbers) > 1
+                self.coverage.note(check.kind, ran, "" if ran else _ALONE, step, step - 1)
+                if ran and (one := check.compare(step, numbers)) and self._is_new(check, one):
+                    yield one
 
     def skip(self, step: int | None, reason: str, but: Collection[str] = ()) -> None:
         """Note a step, or training without steps, that only the checks in `but` have seen."""
@@ -146,7 +171,7 @@ class Runner:
         return True
 
     def _holds(self, kind: str) -> bool:
-        return self._age - self._held.get(kind, -_QUIET_STEPS) < _QUIET_STEPS
+        return self._age - self._held.get(kind, -QUIET_STEPS) < QUIET_STEPS
 
 
 def _can_run(check: Check, record: StepRecord) -> tuple[bool, str]:

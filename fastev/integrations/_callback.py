@@ -13,9 +13,10 @@ from fastev.checks.findings import Finding
 from fastev.checks.runner import chosen_kinds
 from fastev.inputs.arguments import positive_int
 from fastev.integrations._peft import default_weights, unwrapped
-from fastev.runtime.diagnostics import warn
+from fastev.runtime.diagnostics import WarnOnce, warn
 from fastev.watching.api import Watcher, watch
 from fastev.watching.distributed import ranks
+from fastev.watching.distributed.mailbox import Mailbox
 from fastev.watching.selection import Selection
 from fastev.watching.tracer.wrappers import tensors_of
 from fastev.writer import SummaryWriter
@@ -56,7 +57,8 @@ class Watching:
         self._watcher: Watcher | None = None
         self._findings: list[Finding] = []
         self._stopped_by: set[str] = set()
-        self._voters: Any = None
+        self._warn_once = WarnOnce()
+        self._voters: Mailbox | None = None
 
     @property
     def findings(self) -> list[Finding]:
@@ -79,20 +81,23 @@ class Watching:
             weights=default_weights(model) if self._weights is None else self._weights,
             **self._options,
         )
-        if self._stop_on and (everyone := ranks.chosen_group(model, True)):
-            self._voters = ranks.meet(model, everyone).host_group
+        if self._stop_on and ranks.own_rank() is not None:
+            self._voters = Mailbox(ranks.everyone(), "votes")
         return self._watcher
 
     def _must_stop(self) -> bool:
         """All ranks call this together, and agree: one that stopped alone would hang the others."""
         if self._stop_on and self._watcher and not self._stopped_by:
-            kinds = sorted(self._stop_on)
-            found = {finding.kind for finding in self._watcher.findings}
-            votes = [kind in found for kind in kinds]
-            if self._voters:
-                votes = ranks.on_any(self._voters, votes)
-            self._stopped_by = {kind for kind, vote in zip(kinds, votes, strict=True) if vote}
-            if self._stopped_by and not (self._voters and self._voters.rank()):
+            peers, voters = self._watcher._session.peers, self._voters
+            if voters and peers.awaits_shards():
+                voters.meet("shards", None, len)
+                peers.catch_up()
+            found = sorted(self._stop_on & peers.kinds)
+            votes = voters.meet("votes", found, _union) if voters else found
+            if votes is None and found:
+                self._warn_once("stop_on cannot stop training, since not every rank has voted")
+            self._stopped_by = set(votes or ())
+            if self._stopped_by and not (voters and voters.rank):
                 warn(f"stopping training, since stop_on has {min(self._stopped_by)!r}")
         return bool(self._stopped_by)
 
@@ -103,6 +108,10 @@ class Watching:
                 watcher.__exit__(Exception if failed else None, None, None)
             finally:
                 self._findings = watcher.findings
+
+
+def _union(votes: list[list[str]]) -> list[str]:
+    return [kind for vote in votes for kind in vote]
 
 
 def _can_be_found(optimizers: list[Optimizer], model: nn.Module) -> bool:

@@ -5,16 +5,12 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
 
-from fastev.checks import coverage, findings
+from fastev.checks.coverage import Coverage
 from fastev.checks.findings import Finding
 from fastev.checks.runner import Runner
 from fastev.outlet import Outlet
 from fastev.runtime.diagnostics import warn
-
-if TYPE_CHECKING:
-    from fastev.watching.distributed.mailbox import Mailbox
 
 
 @dataclasses.dataclass
@@ -23,25 +19,27 @@ class Announcer:
     outlet: Outlet | None
     prefix: str = ""  # Without its slash.
     rank: int | None = None  # Where there are several.
-    mailbox: Mailbox | None = None  # Where the first of them writes for all.
     on_finding: Callable[[Finding], object] | None = None
     is_first_watcher: Callable[[], bool] = lambda: True  # Others of the model stay silent.
     findings: list[Finding] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._undelivered = collections.deque[Finding]()
-        self._stored: set[tuple[str, int, tuple[str, ...]]] = set()
 
     def announce(self, finding: Finding) -> None:
-        finding = dataclasses.replace(finding, rank=self.rank, prefix=self.prefix)
+        self.tell(self.signed(finding))
+
+    def signed(self, finding: Finding) -> Finding:
+        return dataclasses.replace(finding, rank=self.rank, prefix=self.prefix)
+
+    def tell(self, finding: Finding, warns: bool = True, stores: bool = True) -> None:
+        """It may be another rank's."""
         self.findings.append(finding)
         self._undelivered.append(finding)
-        if self.is_first_watcher():
+        if warns and self.is_first_watcher():
             warn(str(finding))
-        if self.outlet:
-            self._store(finding)
-        elif self.mailbox:
-            self.mailbox.post({"finding": findings.encoded(finding).decode()})
+        if stores and self.outlet and self.is_first_watcher():
+            self.outlet.add_finding(finding)
 
     def deliver(self) -> None:
         """Call the user's function, which may raise."""
@@ -50,28 +48,14 @@ class Announcer:
             if self.on_finding:
                 self.on_finding(finding)
 
-    def store_coverage(self, step: int) -> None:
+    def take_coverage(self) -> list[Coverage]:
         """That of the steps since the last time."""
         taken = self.runner.coverage.take()
-        entries = [dataclasses.replace(one, rank=self.rank, prefix=self.prefix) for one in taken]
+        return [dataclasses.replace(one, rank=self.rank, prefix=self.prefix) for one in taken]
+
+    def store(self, entries: list[Coverage], step: int) -> None:
         if entries and self.outlet and self.is_first_watcher():
             self.outlet.add_coverage(entries, step)
-        elif entries and self.mailbox:
-            self.mailbox.post({"coverage": coverage.encoded(entries).decode(), "step": step})
 
-    def receive(self, message: dict[str, Any]) -> None:
-        """On the rank that writes, store what another has posted."""
-        if "finding" in message and self._store(finding := findings.decoded(message["finding"])):
-            self.findings.append(finding)
-        if "coverage" in message and self.outlet:
-            self.outlet.add_coverage(coverage.decoded(message["coverage"]), message["step"])
-
-    def _store(self, finding: Finding) -> bool:
-        """Ranks with the same gradients find the same."""
-        key = finding.kind, finding.step, finding.where
-        if key in self._stored:
-            return False
-        self._stored.add(key)
-        if self.outlet and self.is_first_watcher():
-            self.outlet.add_finding(finding)
-        return True
+    def store_coverage(self, step: int) -> None:
+        self.store(self.take_coverage(), step)

@@ -78,7 +78,8 @@ def watch(
         updates: Also log what each step adds to the weights, and its ratio to them.
         prefix: Begins every tag, to keep two models apart.
         distributed: Whether all ranks, or those of a process group, merge their values. Each of
-            them must then call `watch`. By default they do if the model holds DTensors.
+            them must then call `watch`. By default they do if the model is sharded. With False,
+            this rank tells the others nothing, not even its findings.
         checks: Whether every step is checked for faults, or the kinds of finding to look for.
         on_finding: Is called with each `Finding`, as the next step begins. What it raises reaches
             the training loop.
@@ -94,7 +95,8 @@ def watch(
     if not (on_finding is None or callable(on_finding)):
         raise TypeError(f"on_finding takes a function, got {describe(on_finding)}")
     prefix = utf8(prefix, "prefix").decode().rstrip("/")
-    schedule, group = Schedule(every, step), ranks.chosen_group(model, distributed)
+    schedule, team = Schedule(every, step), ranks.chosen_team(model, distributed)
+    group, rank = team.group, team.rank
     options = Options(
         selectors(weights, "weights"),
         selectors(grads, "grads"),
@@ -106,24 +108,20 @@ def watch(
     selection.pick_parameters(tree, options.grads, "grads")
     selection.pick_modules(tree, options.activations or (), "activations")
 
-    rank = dist.get_rank(group) if ranks.is_running() else 0
     if writer is None and rank == 0:
         raise TypeError("writer may be None only on ranks other than 0")
     beside = companions(selection.unwrapped(tree)[0].module)
     given = writer if isinstance(writer, SummaryWriter) and not (group and rank) else None
     old = [one for one in beside if one._yields_to(options, given, group)]
-    if met := ranks.meet(model, group) if group else None:
-        chosen = ranks.gathered_objects(met.host_group, [one._turn for one in old])[0]
-        old = [one for one in old if one._turn in chosen]  # Rank 0 alone knows the writers.
     if own_writer := writer is _Unset.DEFAULT and rank == 0:
         given = SummaryWriter(script_dir())
         say(f"watch logs to {given.log_dir}")
     elif not (given or group):  # There is nowhere to write and nobody to send to.
         schedule, options = Schedule(None, step), options._replace(activations=())
 
-    session = Session(options, index, schedule, given, met)
+    session = Session(options, index, schedule, given, team)
     session.tracer.steps.provisional = optimizer is _Unset.DEFAULT
-    watcher = Watcher(session, group, beside, own_writer)
+    watcher = Watcher(session, group, own_writer)
     try:
         for one in old:
             one._replaced = True
@@ -143,15 +141,11 @@ class Watcher:
     Until it is closed it lives as long as its model, which it does not keep alive.
     """
 
-    def __init__(
-        self, session: Session, group: Any, beside: list[Watcher], owns_writer: bool
-    ) -> None:
+    def __init__(self, session: Session, group: Any, owns_writer: bool) -> None:
         self._session, self._group, self._owns_writer = session, group, owns_writer
         self._closed = self._replaced = self._at_exit = False
         self._takes_steps = session.tracer.steps.provisional
         self._pid = os.getpid()
-        alike = [one._turn for one in beside if one._group is group]
-        self._turn: int = max(alike, default=0) + 1  # The same on each rank of the group.
         # It is called while the model's parts are still there, so their weights can be logged.
         gone = functools.partial(_model_gone, weakref.ref(self))
         self._model: Any = weakref.ref(session.index.root(), gone)
@@ -237,7 +231,7 @@ class Watcher:
         own = self._session.outlet
         same_run = not (own and writer) or own.root == Outlet(writer).root or own.is_closed()
         same_tags = self._session.options.selected() == options.selected()
-        return same_run and same_tags and self._group is group
+        return same_tags and self._group is group and self._session.as_first_rank_says(same_run)
 
     def _is_replaced(self) -> bool:
         if self._replaced:

@@ -25,6 +25,11 @@ class ErrorBoundary:
         else:
             self.warn_once(f"watch could not log {what}: {cause}", cause)
 
+    def give_up(self, message: str, topic: str = "") -> None:
+        """Say why something is left out, so that no other cause is guessed at later."""
+        self.has_failed = True
+        self.warn_once(message, topic)
+
     @contextlib.contextmanager
     def logging(self, what: str) -> Iterator[None]:
         """A block whose error becomes a warning.

@@ -32,6 +32,8 @@ class GradientNorms:
             self._measure(*_present(self._index.names, self._index.grads()), scaled=True)
 
     def before_clipping(self, grads: Sequence[Any], unscaled: bool) -> None:
+        if getattr(self._index, "shards", None):  # They are views, which no id tells.
+            return
         if self._unclipped is None:
             self._unclipped = dict(
                 zip(map(id, self._index.grads()), self._index.names, strict=True)
@@ -41,6 +43,8 @@ class GradientNorms:
 
     def take(self, update: Update) -> list[Any]:
         """The groups with the update's gradients, each with its names that count, if not all."""
+        if update.reduces_late:
+            self.forget()
         names, grads = _present(update.names, update.unclipped or update.grads)
         unclipped, group_of = self._unclipped, self._group_of
         if names:

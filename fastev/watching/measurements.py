@@ -199,7 +199,7 @@ class Measurements(Subscriber):
         record.parameters, record.running = index.infos, index.running
         current.passes.calls += passes.calls
         current.passes.inputs += passes.inputs
-        current.passes.losses += passes.losses
+        current.passes.losses += passes.losses if update.shows_loss else [None]
         if update.loss_scale is not None:
             record.scale = meter.number(update.loss_scale)
         if not self._runner.checks:  # The loss is still logged.

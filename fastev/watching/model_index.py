@@ -10,7 +10,7 @@ import functools
 import operator
 import re
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -32,6 +32,8 @@ from fastev.torch_internals import (
     why_no_module_hooks,
 )
 from fastev.watching import selection
+from fastev.watching.distributed import sharding
+from fastev.watching.distributed.shard import Shard, Split
 from fastev.watching.selection import Place, is_activation
 from fastev.watching.tracer.wrappers import tensors_of
 
@@ -71,6 +73,13 @@ class ModelIndex:
         self.place_of: dict[str, int] = {}
         self.all_ids: dict[int, bool] = {}  # Lazy ones too, each with whether it is trained.
         self.is_sharded = self.has_lazy = self.has_partial_grads = False
+        self.shards: dict[
+            str, Shard
+        ] = {}  # Under FSDP1 and ZeRO, `weights` and `grads` give these.
+        self.splits: dict[str, Split] = {}  # For all of which other ranks have a part.
+        self.behind: dict[int, list[str]] = {}  # By the id of what FSDP1 trains in their place.
+        self.merging: Collection[int] = ()  # The ranks that merge their histograms with this one.
+        self.why_hidden = ""  # If shards or gradients cannot be read.
         self.device = torch.device("cpu")
         self._given = weakref.ref(model)
         self._own = own_parameters(root)  # So that they outlast it, until `release`.
@@ -100,6 +109,7 @@ class ModelIndex:
         self._members.clear()
         if not self.why_no_passes and any_compiled(place.module for place in tree):
             self.why_no_passes = COMPILED
+        sharding.notice([place.module for place in tree])
         signature = [
             (
                 path,
@@ -107,8 +117,8 @@ class ModelIndex:
                 module.training,
                 len(buffer_table(module)),
                 [
-                    (id(p), type(p), p.requires_grad, p.dtype, p.is_meta, p.is_cpu)
-                    for p in own_parameters(module).values()
+                    (id(p), type(p), p.requires_grad, p.dtype, p.is_meta, p.is_cpu, len(vars(p)))
+                    for p in sharding.parameters_of(module).values()
                     if p is not None
                 ],
             )
@@ -120,6 +130,8 @@ class ModelIndex:
 
     def weights(self, places: Sequence[int] | None = None) -> list[Any]:
         """In the order of `names`. One that has left the model since the last refresh is None."""
+        if self.shards:
+            return [self._weight(*pair) for pair in self._with_shards(places)]
         homes, keys = self._homes, self._keys
         if places is not None and len(places) < len(keys):
             homes, keys = [homes[at] for at in places], [keys[at] for at in places]
@@ -137,8 +149,34 @@ class ModelIndex:
             )
             return [table.get(key) for table, key in zip(tables, keys, strict=True)]
 
-    def grads(self) -> list[Any]:
-        return list(map(getattr, self.weights(), repeat("grad"), repeat(None)))
+    def grads(self, places: Sequence[int] | None = None) -> list[Any]:
+        if self.shards:
+            return [
+                None if one is None or self.why_hidden else shard.grad(one) if shard else one.grad
+                for one, shard in self._with_shards(places)
+            ]
+        return list(map(getattr, self.weights(places), repeat("grad"), repeat(None)))
+
+    def names_behind(self, keys: Iterable[int]) -> set[str]:
+        """The parameters that are, or are trained through, the tensors with these ids."""
+        keys = set(keys)
+        names = {self.name_of[key] for key in keys if key in self.name_of}
+        return names.union(*(self.behind[key] for key in keys if key in self.behind))
+
+    def _with_shards(self, places: Sequence[int] | None) -> list[tuple[Any, Shard | None]]:
+        found = []
+        for at in range(len(self.names)) if places is None else places:
+            module = self._homes[at]()
+            table = {} if module is None else sharding.parameters_of(module)
+            found.append((table.get(self._keys[at]), self.shards.get(self.names[at])))
+        return found
+
+    def _weight(self, parameter: Any, shard: Shard | None) -> Any:
+        if parameter is None or shard is None:
+            return parameter
+        values = None if self.why_hidden else shard.weight(parameter)
+        values = torch.empty(0, device="cpu") if values is None else values
+        return values.requires_grad_(parameter.requires_grad)
 
     def buffers(self) -> tuple[list[str], list[Any]]:
         """Looked up afresh, since a module may assign a new tensor to one."""
@@ -172,11 +210,11 @@ class ModelIndex:
         if found and found.size == size:
             return found
         own = {id(tensor): tensor for tensor in tensors_of(optimizer)}
-        if found or (first and not own.keys() <= self.name_of.keys()):
+        if found or (first and not own.keys() <= self.all_ids.keys()):
             self.refresh()
-        foreign = [one for key, one in own.items() if key not in self.name_of and _is_ready(one)]
+        foreign = [one for key, one in own.items() if key not in self.all_ids and _is_ready(one)]
         copied = self._originals(foreign, followed) if foreign else []
-        names = {*(self.name_of[key] for key in own if key in self.name_of), *copied}
+        names = {*self.names_behind(own), *copied}
         places = sorted(map(self.place_of.__getitem__, names))
         masters = any(one.element_size() >= 4 for one in foreign)
         found = Members([self.names[at] for at in places], places, frozenset(copied), masters, size)
@@ -185,8 +223,8 @@ class ModelIndex:
 
     def _originals(self, foreign: list[torch.Tensor], followed: Iterable[Optimizer]) -> list[str]:
         """The parameters that these tensors, which are not the model's, may be copies of."""
-        held = {id(tensor) for optimizer in followed for tensor in tensors_of(optimizer)}
-        unheld = [name for key, name in self.name_of.items() if key not in held]
+        held = self.names_behind(id(one) for other in followed for one in tensors_of(other))
+        unheld = [name for name in self.names if name not in held]
         if len(unheld) == len(self.names):
             return unheld
         shapes = {tuple(tensor.shape) for tensor in foreign if tensor.element_size() >= 4}
@@ -195,9 +233,18 @@ class ModelIndex:
 
     def _describe(self, tree: list[Place]) -> None:
         named = selection.pick_parameters(tree, (True,))
-        self.all_ids = {id(one): one.requires_grad for one in named.values()}
-        named = {name: one for name, one in named.items() if _is_ready(one)}
-        self.has_lazy = len(named) < len(self.all_ids)
+        shards = {name: shard for name in named if (shard := sharding.shard_of(named[name]))}
+        self.why_hidden = max([self.why_hidden, *(one.why_hidden for one in shards.values())])
+        self.all_ids, self.behind, count = {}, {}, len(named)
+        for name, one in named.items():
+            keys = shards[name].keys if name in shards else ()
+            self.all_ids[keys[0] if keys else id(one)] = one.requires_grad
+            for key in keys:
+                self.behind.setdefault(key, []).append(name)
+        named = {name: one for name, one in named.items() if name in shards or _is_ready(one)}
+        self.has_lazy = len(named) < count
+        values = {name: self._weight(one, shards.get(name)) for name, one in named.items()}
+        shapes = {name: shards.get(name, one).shape for name, one in named.items()}
         name_of = {id(parameter): name for name, parameter in named.items()}
         layers = {id(place.module): name for name, place in selection.layers(tree).items()}
         infos, modules, buffers, running = {}, [], [], set()
@@ -206,19 +253,27 @@ class ModelIndex:
             path, module, _ = place
             around, home = list(place.lineage()), weakref.ref(module)
             layer = next((one.path for one in around if id(one.module) in layers), "")
-            own = {key: name_of.get(id(one)) for key, one in own_parameters(module).items()}
+            own = {key: name_of.get(id(p)) for key, p in sharding.parameters_of(module).items()}
             for key, name in own.items():
                 if name and name == (f"{path}.{key}" if path else key):
-                    one = named[name]
+                    one = values[name]
                     dtype = str(one.dtype).removeprefix("torch.")
-                    facts = tuple(one.shape), dtype, one.requires_grad, isinstance(module, _TABLES)
+                    facts = (
+                        tuple(shapes[name]),
+                        dtype,
+                        one.requires_grad,
+                        isinstance(module, _TABLES),
+                    )
                     infos[name] = ParameterInfo(path or name, layer or name, *facts)
                     homes[name] = home, key
             info = _module_info(place, layers.get(id(module)))
             if info.hides_functions:
-                inside = (name_of.get(id(one)) for one in module.parameters())
+                tables = map(sharding.parameters_of, module.modules())
+                inside = (name_of.get(id(one)) for table in tables for one in table.values())
                 info.parameters = tuple(filter(None, inside))
-                info.has_matrix = any(named[name].dim() > 1 for name in info.parameters)
+                info.has_matrix = any(len(shapes[name]) > 1 for name in info.parameters)
+            if not shards.keys().isdisjoint(own.values()):  # Reading its weights could gather them.
+                info.gates = None
             fused = selection.fused_layer(place)
             if not isinstance(module, torch.jit.ScriptModule):
                 modules.append((home, info, None if fused is None else weakref.ref(fused)))
@@ -232,14 +287,16 @@ class ModelIndex:
         buffers.sort(key=lambda one: order[one[0].rpartition(".")[0]])
         self.infos, self.name_of = {name: infos[name] for name in named}, name_of
         self._homes, self._keys = ([homes[name][at] for name in named] for at in (0, 1))
-        self.names = list(named)
+        self.names, self.shards = list(named), shards
         self.modules, self._buffers, self.running = modules, buffers, frozenset(running)
         self.place_of = {name: at for at, name in enumerate(named)}
         self._unusual = {
-            name for name, one in named.items() if is_packed(one) or not _is_readable(one)
+            name for name, one in values.items() if is_packed(one) or not _is_readable(one)
         }
         self.is_sharded = any(map(is_dtensor, named.values()))
-        self.device = next((one.device for one in named.values() if not one.is_cpu), self.device)
+        # FSDP2 puts whole parameters in their places during a pass, so none is ever taken out.
+        self.splits |= {name: split for name in named if (split := sharding.split_of(named[name]))}
+        self.device = next((one.device for one in values.values() if not one.is_cpu), self.device)
 
 
 def _module_info(place: Place, layer_name: str | None) -> ModuleInfo:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import difflib
 import fnmatch
 import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import nn
 
 from fastev.inputs.arrays import describe
-from fastev.torch_internals import WRAPPED_CHILDREN, children, own_parameters
+from fastev.torch_internals import WRAPPED_CHILDREN, children
+from fastev.watching.distributed.sharding import parameters_of, wrapped_names
 
 Selector: TypeAlias = bool | str | type[nn.Module] | Callable[[str, Any], object]
 Selection: TypeAlias = Selector | Sequence[Selector]
@@ -45,12 +45,6 @@ class Place(NamedTuple):
 def checked_model(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, got {describe(model)}")
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp and any(isinstance(m, fsdp.FullyShardedDataParallel) for m in model.modules()):
-        raise TypeError(
-            "FullyShardedDataParallel (FSDP1) flattens parameters and is not supported; "
-            "shard the model with torch.distributed.fsdp.fully_shard (FSDP2)"
-        )
     return model
 
 
@@ -80,7 +74,11 @@ def label(part: Selector) -> str:
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:
-    names = ("module",) if isinstance(module, _PARALLEL) else WRAPPED_CHILDREN
+    names = (
+        ("module",)
+        if isinstance(module, _PARALLEL)
+        else (*WRAPPED_CHILDREN, *wrapped_names(module))
+    )
     inside = children(module)
     for name in names:
         if name in inside:
@@ -170,7 +168,7 @@ def pick_parameters(
     every = [
         (_join(place.path, name), parameter, place)
         for place in tree
-        for name, parameter in own_parameters(place.module).items()
+        for name, parameter in parameters_of(place.module).items()
         if parameter is not None
     ]
     chosen: set[int] = set()
@@ -279,7 +277,7 @@ def _is_layer(module: nn.Module) -> bool:
         return False
     if isinstance(module, nn.MultiheadAttention) or "parametrizations" in children(module):
         return True
-    return bool(own_parameters(module)) and not children(module)
+    return bool(parameters_of(module)) and not children(module)
 
 
 def _no_match(what: str, part: Selector, names: list[str], among: list[Place]) -> ValueError:

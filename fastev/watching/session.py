@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fastev.checks.events import Step, Subscriber, Update
+from fastev.checks.events import Backward, Step, Subscriber, Update
 from fastev.checks.runner import Runner
 from fastev.checks.step_record import StepRecord
 from fastev.outlet import Outlet
@@ -20,7 +20,8 @@ from fastev.torch_internals import unobserved, why_no_backward
 from fastev.watching.announcer import Announcer
 from fastev.watching.distributed import ranks
 from fastev.watching.distributed.mailbox import Mailbox
-from fastev.watching.distributed.shards import SharedCollector
+from fastev.watching.distributed.merging import SharedCollector
+from fastev.watching.distributed.peers import Peers
 from fastev.watching.error_boundary import ErrorBoundary
 from fastev.watching.histograms.collectors import Collector, LocalCollector
 from fastev.watching.histograms.logger import Histograms
@@ -42,7 +43,7 @@ _COVERAGE_STEPS = 256
 
 
 class Session(Subscriber):
-    """`writer` is None on a rank that does not write. The ranks of `group` merge their values."""
+    """`writer` is None on a rank that does not write."""
 
     def __init__(
         self,
@@ -50,7 +51,7 @@ class Session(Subscriber):
         index: ModelIndex,
         schedule: Schedule,
         writer: SummaryWriter | None,
-        group: ranks.Ranks | None,
+        team: ranks.Team,
     ) -> None:
         self.options, self.index, self.schedule = options, index, schedule
         self.writer = writer  # Kept alive, since it closes when it is collected.
@@ -62,8 +63,13 @@ class Session(Subscriber):
         if writer:
             self._conflicts = TagConflicts(index, writer, options.prefix, schedule.given, boundary)
         new_collector: Callable[[], Collector] = functools.partial(Collector, boundary)
-        if group:
-            new_collector = functools.partial(SharedCollector, boundary, group, outlet)
+        self._mailbox = mailbox = team.audience and Mailbox(
+            team.audience, options.prefix + type(index.root()).__name__, ranks.place_of(outlet)
+        )
+        if team.group:
+            index.merging = mailbox.members
+            shared = boundary, team, mailbox, index.splits, outlet
+            new_collector = functools.partial(SharedCollector, *shared)
         elif outlet:
             new_collector = functools.partial(LocalCollector, boundary, outlet)
         self.histograms = Histograms(
@@ -71,15 +77,15 @@ class Session(Subscriber):
             *(self.omissions, boundary, tracer.forward.doubt),
         )
         self._runner = Runner(options.kinds)
-        self._mailbox = Mailbox(group) if group and group.store else None
-        self.announcer = Announcer(
-            self._runner, outlet, options.prefix[:-1], ranks.own_rank(), self._mailbox
-        )
+        self.announcer = Announcer(self._runner, outlet, options.prefix[:-1], ranks.own_rank())
         self.announcer.on_finding = options.on_finding
         if self._conflicts:
             self.announcer.is_first_watcher = self._conflicts.is_first_watcher
-        self._scalars = StepScalars(index, self.announcer, boundary)
-        self._measurements = Measurements(index, Meter(), tracer.events, self._runner, self._check)
+        self._scalars = StepScalars(self.announcer)
+        self.peers = peers = Peers(
+            team, mailbox, index, self.announcer, self._check, boundary.warn_once
+        )
+        self._measurements = Measurements(index, Meter(), tracer.events, self._runner, peers.add)
         self._step: Step | None = None
         self._finished = False
 
@@ -141,6 +147,15 @@ class Session(Subscriber):
             with self.boundary.logging("all that was asked for"):
                 self.omissions.explain()
 
+    def as_first_rank_says(self, answer: bool) -> bool:
+        """Of ranks that merge, it alone knows the writers. They all call this together."""
+        theirs = self.options.merges and self._mailbox.meet("answer", [answer], lambda all: all[0])
+        return bool(theirs[0]) if theirs else answer
+
+    def pre_backward(self, backward: Backward) -> None:
+        if backward.reaches_model:
+            self.peers.note_backward()
+
     def pre_optim_step(self, update: Update) -> None:
         if self._conflicts and update.optimizer is not None:
             self._conflicts.notice(update.optimizer)
@@ -152,11 +167,12 @@ class Session(Subscriber):
     def post_step(self) -> None:
         step, self._step = self._step, None
         if step and (step.logged or not self.tracer.steps.ended % _COVERAGE_STEPS):
-            self.announcer.store_coverage(step.number)
-            self._scalars.post()
-            self._receive(self._mailbox.collect() if self._mailbox else [])
+            self.peers.store_coverage(step.number)
 
     def _next_step(self) -> Step | None:
+        if self._mailbox:
+            with self.boundary.logging("the other ranks' findings"):
+                self.peers.begin_step()
         try:
             self.announcer.deliver()
         except Exception as error:
@@ -175,7 +191,7 @@ class Session(Subscriber):
     def _check(self, record: StepRecord) -> None:
         found = self._runner.see(record)
         for finding in found:
-            self.announcer.announce(finding)
+            self.peers.found(finding)
         if not record.evaluation:
             self._scalars.note(record)
             if self._runner.incident and self._scalars.write_recent(reported=bool(found)):
@@ -183,20 +199,14 @@ class Session(Subscriber):
 
     def _finish(self, failed: bool, final: bool, patient: bool) -> None:
         self._measurements.finish()
+        self.peers.end_records(failed, patient)
         for finding in self._runner.conclude():
-            self.announcer.announce(finding)
-        last, mailbox = self.schedule.last, self._mailbox
+            self.peers.found(finding)
+        last = self.schedule.last
         if last is None and final:
             self._runner.skip(None, self.omissions.why_no_steps()[1])
-        self.announcer.store_coverage(last or 0)
-        self._scalars.post()
-        patient &= not failed
+        self.peers.store_coverage(last or 0)
         final &= bool(last is not None and self.schedule.every and self.options.weights)
-        if final and (not self.options.merges or (patient and mailbox and mailbox.all_close())):
+        if final and (not self.options.merges or (patient and not failed and ranks.is_running())):
             self.histograms.log_final_weights((last or 0) + 1)
-        self._receive(mailbox.close(patient) if mailbox else [])
-
-    def _receive(self, messages: list[dict[str, Any]]) -> None:
-        for message in messages:
-            self.announcer.receive(message)
-            self._scalars.receive(message)
+        self.peers.close(last or 0)

@@ -6,7 +6,6 @@ When a tag's step does not rise, TensorBoard erases that tag's points from there
 from __future__ import annotations
 
 import contextlib
-import socket
 import threading
 import time
 import weakref
@@ -81,10 +80,8 @@ class TagConflicts:
         self._search: threading.Thread | None = None
         beside = (_runs[one] for one in list(_runs) if self._shares_run(Outlet(one)))
         self._run = _runs.setdefault(writer, next(beside, _RunTags()))
-        root = self._outlet.root
-        place = root if "://" in root else f"{socket.gethostname()}:{root}"
         with contextlib.suppress(RuntimeError):  # Some stores cannot compare and set.
-            if (rival := ranks.rival(f"{place}/{self._prefix}")) is not None:
+            if (rival := ranks.rival(f"{ranks.place_of(self._outlet)}/{self._prefix}")) is not None:
                 self._warn_once(
                     f"rank {rival} watches into the same run too, so TensorBoard mixes the ranks' "
                     "curves; pass distributed=True on all, or watch on one, or give each a prefix="

@@ -1,13 +1,8 @@
-"""Run as `python -m tests.watching.two_ranks RANK DIRECTORY`: each scenario, as one of two ranks.
-
-A scenario logs to `DIRECTORY/<name>/<rank>` and returns what `test_ranks` needs besides.
-"""
+"""The scenarios of `test_ranks`, each as one of two ranks. `pairs` runs them."""
 
 import contextlib
-import datetime
+import dataclasses
 import os
-import sys
-import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -15,12 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fastev
-from fastev.watching.distributed import ranks
+from fastev.checks import runner
+from fastev.checks.base import RankCheck
+from fastev.watching.distributed import mailbox
 from tests.watching.models import TORCH, batch, mlp, sgd
+from tests.watching.pairs import collectives, run_scenarios, told
 from tests.watching.planted import Residual, adam, fit, loss_of
 
 if TORCH >= (2, 6):
@@ -30,11 +27,11 @@ else:
     from torch.distributed._composable.fsdp import fully_shard
     from torch.distributed._tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-SCENARIOS = []
+SCENARIOS = {}
 
 
 def scenario(function):
-    SCENARIOS.append(function)
+    SCENARIOS[function.__name__] = function
     return function
 
 
@@ -71,13 +68,8 @@ def one_step(model, writer, x, **options):
     return seen
 
 
-@contextlib.contextmanager
-def collectives():
-    """Gives a list that gains the name of each collective which runs in the block."""
-    found = []
-    with torch.profiler.profile() as profile:
-        yield found
-    found += [event.name for event in profile.events() if event.name.startswith("c10d::")]
+def impatient():
+    return mock.patch.object(mailbox, "GRACE_SECONDS", 0.3)
 
 
 @scenario
@@ -128,18 +120,26 @@ def hybrid_sharding(rank, writer):
 
 
 @scenario_since(2, 6)
-def a_group_without_a_cpu_backend(rank, writer):
-    """gloo has one, so this only pretends, to reach the second group that NCCL needs."""
-    with mock.patch.object(ranks, "carries", return_value=False):
-        return one_step(sharded(), writer, batch(rank), distributed=dist.new_group([0, 1]))
+def where_no_group_can_be_made(rank, writer):
+    """As across nodes whose names gloo cannot resolve."""
+    model, group = sharded(), dist.new_group([0, 1])
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="absent"):
+        return one_step(model, writer, batch(rank), distributed=group)
+
+
+@scenario
+def a_group_that_takes_no_tensor_of_the_host(rank, writer):
+    """As NCCL's, but with no device to take the counts to."""
+    group = dist.new_group([0, 1], backend="xpu:gloo")
+    model = nn.parallel.DistributedDataParallel(uneven())
+    return one_step(model, writer, batch(rank), distributed=group)
 
 
 @scenario
 def members_of_unequal_numbers_of_groups(rank, writer):
     dist.new_group([0])
-    with mock.patch.object(ranks, "carries", return_value=False):
-        model = nn.parallel.DistributedDataParallel(uneven())
-        return one_step(model, writer, batch(rank), distributed=dist.new_group([0, 1]))
+    model = nn.parallel.DistributedDataParallel(uneven())
+    return one_step(model, writer, batch(rank), distributed=dist.new_group([0, 1]))
 
 
 @scenario
@@ -214,18 +214,153 @@ def collectives_by_depth(rank, writer):
     return found
 
 
-@scenario
-def nan_on_rank_1(rank, writer):
-    model = nn.parallel.DistributedDataParallel(Residual())
+def faulty(rank, writer, faults, steps=8, wrap=nn.parallel.DistributedDataParallel, **options):
+    """`faults` has, by rank and step, a block's number or "loss", and what is done there."""
+    model, heard = wrap(inner := Residual()), []
     optimizer = adam(model)
 
     def loss_at(step):
-        model.module.blocks[2].fault = (lambda y: (y - 9).log()) if (rank, step) == (1, 5) else None
-        return loss_of(model, step)
+        place, fault = faults.get((rank, step), (None, None))
+        for number, block in enumerate(inner.blocks):
+            block.fault = fault if number == place else None
+        heard.append([])
+        loss = loss_of(model, 2 * step + rank)
+        return fault(loss) if place == "loss" else loss
 
-    with fastev.watch(model, writer, optimizer=optimizer, distributed=True) as watcher:
-        fit(model, optimizer, 8, loss_at)
-    return [(one.step, one.where[0]) for one in watcher.findings]
+    def hear(finding):
+        heard[-1].append(finding.rank)
+
+    with fastev.watch(model, writer, on_finding=hear, **options) as watcher:
+        fit(model, optimizer, steps, loss_at)
+    return told(watcher.findings), {step: ranks for step, ranks in enumerate(heard) if ranks}
+
+
+def nan(values):
+    return (values - 1e3).log()
+
+
+def faulty_scenario(name, faults, **options):
+    SCENARIOS[name] = lambda rank, writer: faulty(rank, None if rank else writer, faults, **options)
+
+
+def with_synchronised_forward(model):
+    """A mean over the ranks after block 2, as `SyncBatchNorm` takes, which needs a GPU."""
+    model.unused = nn.SyncBatchNorm(1, affine=False)
+
+    def mix(module, args, output):
+        dist.all_reduce(total := output.detach().mean())
+        return output - total / 2
+
+    model.blocks[2].register_forward_hook(mix)
+    return model
+
+
+faulty_scenario("nan_on_rank_1", {(1, 5): (2, nan)})
+faulty_scenario("nan_on_rank_1_merging", {(1, 5): (2, nan)}, distributed=True)
+faulty_scenario("nan_on_rank_0", {(0, 5): (2, nan)})
+faulty_scenario("nan_in_the_first_step", {(1, 0): (2, nan)}, step=5)
+faulty_scenario("nan_in_the_last_step", {(1, 5): (2, nan)}, steps=6)
+faulty_scenario("nan_in_the_loss", {(1, 5): ("loss", lambda loss: loss * torch.nan)})
+faulty_scenario("nan_in_backward", {(1, 5): (2, lambda y: (y * 0).sqrt())})
+faulty_scenario("nan_on_both", {(0, 5): (1, nan), (1, 5): (2, nan)})
+faulty_scenario("nan_that_spreads", {(1, 5): (1, nan)}, wrap=with_synchronised_forward)
+faulty_scenario("spike_on_rank_1", {(1, 70): ("loss", lambda loss: loss * 1e4)}, steps=80)
+faulty_scenario("nan_kept_local", {(1, 5): (2, nan)}, distributed=False)
+if TORCH >= (2, 6):
+    faulty_scenario(
+        "nan_under_fsdp2",
+        {(1, 5): (2, nan)},
+        wrap=lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (2,))),
+    )
+
+
+@scenario
+def nan_on_the_devices_path(rank, writer):
+    with mock.patch.dict(os.environ, FASTEV_KERNEL="torch"):
+        return faulty(rank, None if rank else writer, {(1, 5): (2, nan)}, every=None)
+
+
+@scenario
+def nan_with_one_directory(rank, writer):
+    with fastev.SummaryWriter(Path(writer.log_dir).parent / "0") as shared:
+        return faulty(rank, shared, {(1, 5): (2, nan)})
+
+
+@scenario
+def a_fault_of_each_rank_and_one_of_both(rank, writer):
+    model = Residual()
+    with torch.no_grad():
+        model.blocks[1 + rank].up.bias.fill_(-100)
+    optimizer = torch.optim.Adam([*model.parameters()][2:], 1e-3)
+    checks = {"dead_units", "untrained"}
+    with fastev.watch(model, None if rank else writer, checks=checks) as watcher:
+        fit(model, optimizer, 40, lambda step: dist.barrier() or loss_of(model, step))
+    return told(watcher.findings)
+
+
+class Rates(RankCheck):
+    """All that a check needs in order to compare ranks."""
+
+    kind = "rates"
+
+    def share(self, record):
+        return {"rate": record.rate}
+
+    def compare(self, step, numbers):
+        rates = {f"rank {rank}": own["rate"] for rank, own in numbers.items()}
+        finding = dataclasses.replace(self.finding(step, ["lr"], "unequal", **rates), rank=1)
+        return finding if len(set(rates.values())) > 1 else None
+
+
+def comparing(rank, writer, watches=True, until=20):
+    """Rank 1's rate is another from step 6 on. It returns the collectives too."""
+    model = nn.parallel.DistributedDataParallel(mlp())
+    optimizer, checks = sgd(model), {**runner.live_checks(), "rates": Rates}
+    with contextlib.ExitStack() as stack, collectives() as used, contextlib.ExitStack() as watching:
+        stack.enter_context(mock.patch.object(runner, "live_checks", lambda: checks))
+        watcher = watches and watching.enter_context(fastev.watch(model, None if rank else writer))
+
+        def loss_at(step):
+            optimizer.param_groups[0]["lr"] = 0.05 if rank and step >= 6 else 0.1
+            if step == until:
+                watching.close()
+            return model(batch(step)).square().mean()
+
+        fit(model, optimizer, 20, loss_at)
+    return [dataclasses.asdict(one) for one in watcher.findings] if watcher else [], used
+
+
+SCENARIOS["compared"] = comparing
+SCENARIOS["nobody_watches"] = lambda rank, writer: comparing(rank, writer, False)
+SCENARIOS["only_rank_0_watches"] = lambda rank, writer: comparing(rank, writer, rank == 0)
+SCENARIOS["only_rank_1_watches"] = lambda rank, writer: comparing(rank, writer, rank == 1)
+SCENARIOS["rank_1_leaves"] = lambda rank, writer: comparing(rank, writer, until=3 if rank else 20)
+SCENARIOS["compared_after_those"] = comparing
+
+
+@scenario
+def rank_1_never_closes(rank, writer):
+    """It stays in a collective until rank 0 has closed."""
+    model = nn.parallel.DistributedDataParallel(mlp())
+    watcher = fastev.watch(model, None if rank else writer)
+    fit(model, sgd(model), 3)
+    with impatient():
+        if rank:
+            dist.barrier()
+        watcher.close()
+    if not rank:
+        dist.barrier()
+
+
+@scenario
+def replaced_as_rank_0_says(rank, writer):
+    model = mlp()
+    with fastev.SummaryWriter(Path(writer.log_dir) / "other") as other:
+        writers = [None] * 3 if rank else [writer, other, writer]
+        watchers = [fastev.watch(model, one, distributed=True) for one in writers]
+        fit(model, sgd(model), 2)
+        for watcher in watchers:
+            watcher.close()
 
 
 @scenario_since(2, 6)
@@ -255,46 +390,30 @@ def failure_on_one_rank(rank, writer):
 
 @scenario
 def missing_rank(rank, writer):
-    message, patience = None, ranks.HANDSHAKE_SECONDS
     if rank == 0:
-        ranks.HANDSHAKE_SECONDS = 0.3
-        try:
-            fastev.watch(mlp(), writer, distributed=True)
-        except RuntimeError as error:
-            message = str(error)
-        ranks.HANDSHAKE_SECONDS = patience
+        with impatient():
+            one_step(mlp(), writer, batch(), distributed=True, prefix="alone")
     dist.barrier()
-    one_step(mlp(), writer, batch(), distributed=True)
-    return message
+    with fastev.SummaryWriter(Path(writer.log_dir) / "later") as later:
+        one_step(mlp(), later, batch(), distributed=True, prefix="alone")
+
+
+@scenario_since(2, 6)
+def sharded_and_watched_on_rank_0(rank, writer):
+    model = sharded()
+    with impatient(), contextlib.nullcontext() if rank else fastev.watch(model, writer, every=2):
+        fit(model, adam(model), 5, lambda step: model(batch(step)).square().mean())
 
 
 @scenario
-def fsdp1(rank, writer):
-    try:
-        fastev.watch(FullyShardedDataParallel(mlp(), device_id=torch.device("cpu")), writer)
-    except TypeError as error:
-        return str(error)
-
-
-def main(rank, directory):
-    torch.set_num_threads(1)
-    patience = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", (directory / "store").as_uri(), patience, 2, rank)
-    results = {}
-    for function in SCENARIOS:
-        name = function.__name__
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
-            with fastev.SummaryWriter(directory / name / str(rank)) as writer:
-                result = function(rank, writer)
-        results[name] = (
-            result,
-            [str(w.message) for w in said if str(w.message).startswith("fastev: ")],
-        )
-        dist.barrier()
-    torch.save(results, directory / f"{rank}.pt")
+def closed_after_the_group_is_destroyed(rank, writer):
+    """As at the exit of most scripts. This one comes last."""
+    model = nn.parallel.DistributedDataParallel(mlp())
+    watcher = fastev.watch(model, None if rank else writer)
+    fit(model, sgd(model), 5)
     dist.destroy_process_group()
+    watcher.close()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    run_scenarios(SCENARIOS)

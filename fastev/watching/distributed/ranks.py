@@ -1,11 +1,8 @@
-"""Deciding whether `watch` communicates, and meeting the other ranks."""
+"""Which ranks a watcher deals with, and the collectives of those that merge their histograms."""
 
 from __future__ import annotations
 
-import collections
-import contextlib
-import datetime
-import pickle
+import socket
 from typing import Any, NamedTuple
 
 import torch
@@ -13,19 +10,18 @@ import torch.distributed as dist
 from torch import nn
 
 from fastev.inputs.arrays import describe, is_dtensor
+from fastev.outlet import Outlet
 from fastev.torch_internals import group_store
-
-HANDSHAKE_SECONDS = 120.0
-
-_PATIENCE = datetime.timedelta(minutes=30)  # As for torch's own groups.
-_meetings: collections.Counter[str] = collections.Counter()
+from fastev.watching.distributed import sharding
 
 
-class Ranks(NamedTuple):
-    group: dist.ProcessGroup
-    host_group: Any  # The same ranks, for what must not wait for a device.
-    twins: list[int]  # Earlier ranks of the group that tensor parallelism gives the same input.
-    store: Any  # A part of the group's store that is this watcher's alone, if torch gives it.
+class Team(NamedTuple):
+    group: Any = None  # The ranks that merge, if any do.
+    audience: Any = None  # Those that exchange messages, if any do.
+    rank: int = 0  # In the group, or else in the job. Rank 0 must have a writer.
+    twins: tuple[int, ...] = ()  # Earlier ranks of the group that get the same input.
+    data_group: str = ""  # The same on ranks that train one model on different data.
+    mixes: bool = False  # Whether ranks exchange values within a forward pass.
 
 
 def is_running() -> bool:
@@ -37,97 +33,66 @@ def own_rank() -> int | None:
     return dist.get_rank() if is_running() and dist.get_world_size() > 1 else None
 
 
-def chosen_group(model: nn.Module, distributed: Any) -> dist.ProcessGroup | None:
-    """The group whose ranks merge their values, if any."""
-    if distributed is None:
-        distributed = any(map(is_dtensor, model.parameters()))
-    if isinstance(distributed, bool):
-        return dist.group.WORLD if distributed and is_running() else None
-    if not (dist.is_available() and isinstance(distributed, dist.ProcessGroup)):
+def everyone() -> Any:
+    return dist.group.WORLD
+
+
+def chosen_team(model: nn.Module, distributed: Any) -> Team:
+    """It takes no communication."""
+    is_group = dist.is_available() and isinstance(distributed, dist.ProcessGroup)
+    if not (is_group or distributed is None or isinstance(distributed, bool)):
         raise TypeError(
             "distributed takes None, a bool or a process group that this rank is in, "
             f"got {describe(distributed)}"
         )
-    return distributed
+    if not is_running():
+        return Team()
+    modules = list(model.modules())
+    sharding.notice(modules, thorough=True)
+    if distributed is False:
+        return Team(rank=dist.get_rank())
+    group: Any = distributed if is_group else everyone()
+    parameters = (one for module in modules for one in sharding.parameters_of(module).values())
+    merges = distributed is not None or any(map(sharding.split_of, parameters))
+    members, parallel = dist.get_process_group_ranks(group), _tensor_parallel_ranks(model)
+    twins = [members.index(rank) for rank in parallel if rank in members]
+    copies = (
+        model.process_group if isinstance(model, nn.parallel.DistributedDataParallel) else group
+    )
+    place = parallel.index(dist.get_rank()) if parallel else 0
+    return Team(
+        group if merges else None,
+        group if merges or len(members) > 1 else None,
+        group.rank(),
+        tuple(twin for twin in twins if twin < group.rank()),
+        f"{min(dist.get_process_group_ranks(copies))}/{place}",
+        bool(parallel) or any(isinstance(module, nn.SyncBatchNorm) for module in modules),
+    )
 
 
-def meet(model: nn.Module, group: dist.ProcessGroup) -> Ranks:
-    """Wait for every rank of the group to call this too."""
-    store = _handshake(group)
-    members = dist.get_process_group_ranks(group)
-    host_group: Any = group
-    if not carries(group, "cpu"):
-        if store is None:
-            part = group is not dist.group.WORLD
-            host_group = dist.new_group(members, backend="gloo", use_local_synchronization=part)
-        else:  # `new_group` hangs if the members are in unequal numbers of groups.
-            host_group = dist.ProcessGroupGloo(store, group.rank(), group.size(), _PATIENCE)
-    twins = [members.index(rank) for rank in _tensor_parallel_ranks(model) if rank in members]
-    return Ranks(group, host_group, [twin for twin in twins if twin < group.rank()], store)
-
-
-def carries(group: dist.ProcessGroup, device_type: str) -> bool:
-    return f"{device_type}:" in dist.get_backend_config(group)
+def device_types(group: dist.ProcessGroup) -> list[str]:
+    """Those whose tensors its collectives take."""
+    return [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
 
 
 def gathered(group: Any, tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Each rank's tensor. torch's functions for these collectives refuse a group of our own."""
     found = [torch.empty_like(tensor) for _ in range(group.size())]
-    group.allgather([found], [tensor]).wait()
+    dist.all_gather(found, tensor, group)
     return found
 
 
-def on_any(group: Any, flags: list[bool]) -> list[bool]:
-    """Whether each flag is set on any rank."""
-    mine = torch.tensor(flags, dtype=torch.uint8, device="cpu")
-    return [bool(flag) for flag in torch.stack(gathered(group, mine)).any(0)]
-
-
-def gathered_objects(group: Any, mine: object) -> list[Any]:
-    data = bytearray(pickle.dumps(mine))
-    longest = max(gathered(group, torch.tensor([len(data)], device="cpu")))
-    padded = torch.frombuffer(data.ljust(int(longest)), dtype=torch.uint8)
-    return [pickle.loads(theirs.numpy().tobytes()) for theirs in gathered(group, padded)]
-
-
-def sum_on_first(group: Any, tensor: torch.Tensor) -> None:
-    options = dist.ReduceOptions()
-    options.rootRank = 0
-    group.reduce([tensor], options).wait()
+def place_of(outlet: Outlet | None) -> str:
+    """The same on ranks that write to one run."""
+    root = outlet.root if outlet else ""
+    return root if not root or "://" in root else f"{socket.gethostname()}:{root}"
 
 
 def rival(claim: str) -> int | None:
     """Another rank that has made the same claim first, if any. It waits for none."""
-    if not is_running() or (store := group_store(dist.group.WORLD)) is None:
+    if not is_running() or (store := group_store(everyone())) is None:
         return None
     first = int(store.compare_set(f"fastev/claims/{claim}", "", str(dist.get_rank())))
     return None if first == dist.get_rank() else first
-
-
-def _handshake(group: dist.ProcessGroup) -> Any:
-    """Through the store, since a collective that one rank misses would pair with the user's.
-
-    It returns a part of that store which is this meeting's alone.
-    """
-    if (store := group_store(group)) is None:
-        return None
-    meeting = f"fastev/{_meetings[group.group_name]}"
-    keys = [f"{meeting}/{rank}" for rank in range(group.size())]
-    store.set(keys[group.rank()], "")
-    try:
-        store.wait(keys, datetime.timedelta(seconds=HANDSHAKE_SECONDS))
-    except RuntimeError as error:
-        missing: object = "some"
-        with contextlib.suppress(RuntimeError):
-            missing = [rank for rank, key in enumerate(keys) if not store.check([key])]
-            store.delete_key(keys[group.rank()])
-        raise RuntimeError(
-            "with DTensors, distributed=True or a process group, every rank must call "
-            f"fastev.watch (writer may be None off rank 0), but {missing} of the ranks did not "
-            f"within {HANDSHAKE_SECONDS:g} s; pass distributed=False to log only this rank's view"
-        ) from error
-    _meetings[group.group_name] += 1
-    return dist.PrefixStore(f"{meeting}/hosts", store)  # type: ignore[attr-defined]
 
 
 def _tensor_parallel_ranks(model: nn.Module) -> list[int]:

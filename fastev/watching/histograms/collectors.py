@@ -33,6 +33,8 @@ class Collector:
 
     def __init__(self, boundary: ErrorBoundary) -> None:
         self.keys: dict[Key, None] = {}
+        self.is_final = False
+        """Whether these are the weights at the end, to which other ranks need not come."""
         self._boundary = boundary
         self._held: list[Keyed] = []
         self._twins: dict[Key, Key] = {}
@@ -57,6 +59,10 @@ class Collector:
         self.keys.update(other.keys)
         other._finish()
         self._merge(other)
+
+    def add_up(self, number: float) -> float | None:
+        """The sum over the ranks that merge, which all must call this. None if it cannot be had."""
+        return None
 
     def publish(self, report: Report | None, stamp: Stamp) -> None:
         """Have `report` called in the background, and what it returns written."""

@@ -144,6 +144,7 @@ class Histograms(Subscriber):
 
     def log_final_weights(self, step: int) -> None:
         collector = self.new_collector()
+        collector.is_final = True
         with self.boundary.logging("the final weights"):
             self.parameters.choose()
             self.parameters.take_rest(collector)

@@ -18,6 +18,10 @@ from fastev.watching.options import Options
 from fastev.watching.selection import Selector, pick_parameters
 
 _BATCH_VALUES = 1 << 24
+_APART = (
+    "this rank has only a part of each; call it on every rank, after sharding the model and "
+    "without distributed=False"
+)
 
 
 class Parameters:
@@ -43,6 +47,20 @@ class Parameters:
             everything = set(self._index.names)
             self._weights = everything if self._ratios_need() else set()
             self._grads = everything if options.grads else set()
+        self._leave_out_shards()
+
+    def _leave_out_shards(self) -> None:
+        """Those of FSDP1 and ZeRO, unless they merge. Alone, one is no sample of its parameter."""
+        index = self._index
+        apart = (name for name, one in index.splits.items() if not one.is_among(index.merging))
+        hidden = index.shards.keys() & (index.shards if index.why_hidden else apart)
+        if index.why_hidden or not hidden.isdisjoint(self._weights | self._grads):
+            self._weights, self._grads = self._weights - hidden, set()
+            self._boundary.give_up(
+                f"watch leaves out the gradients and any sharded weights, since "
+                f"{index.why_hidden or _APART}",
+                GRADS,
+            )
 
     def is_outdated(self) -> bool:
         return self._chosen_among is not self._index.names
@@ -78,11 +96,15 @@ class Parameters:
         elif self._grads.intersection(copies) and grads.keys().isdisjoint(copies):
             self._boundary.warn_once(
                 f"watch finds no gradients, since {type(update.optimizer).__name__} steps copies "
-                "of the parameters and `.grad` is None by then, as under ZeRO; leave optimizer= "
+                "of the parameters and `.grad` is None by then; leave optimizer= "
                 "out and call watcher.step() while the gradients are there, or pass grads=False",
                 GRADS,
             )
         scale = update.loss_scale if update.scaled and update.optimizer else None
+        if update.clipping and self._grads:
+            if (divisor := update.clipping(collector.add_up)) is None:
+                return
+            scale = update.loss_scale * divisor
         _add(collector, _gradients(grads, scale), computed=scale is not None)
 
     def take_rest(self, collector: Collector) -> None:

@@ -37,7 +37,8 @@ class BackwardPasses:
         chosen = set(map(id, inputs))
 
         def is_ours(leaf: torch.Tensor) -> bool:
-            return id(leaf) in index.name_of and (not chosen or id(leaf) in chosen)
+            known = id(leaf) in index.name_of or id(leaf) in index.behind
+            return known and (not chosen or id(leaf) in chosen)
 
         leaf = accumulates and (index.is_sharded or first_leaf(nodes, is_ours))
         if accumulates and leaf is False and self._looks_left:  # The model may have changed.
@@ -52,7 +53,7 @@ class BackwardPasses:
         loss = (root, grads[0]) if is_number and not (others or root.is_complex()) else None
         cleared = bool(self._witness and self._state(self._witness[0]) != self._witness)
         self._emit("pre_backward", Backward(True, loss, cleared))
-        return [None if leaf is True else index.place_of[index.name_of[id(leaf)]]]
+        return [None if leaf is True or index.shards else index.place_of[index.name_of[id(leaf)]]]
 
     def _after(self, place: int | None) -> None:
         self._witness = None if place is None else self._state(place)

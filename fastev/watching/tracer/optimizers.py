@@ -7,6 +7,7 @@ An optimizer's own hooks give them, with these exceptions.
   So while a watcher is open, two methods of `GradScaler` are wrapped.
 - Steps nest, in wrappers and in subclasses that call `super().step()`. The outermost counts.
 - No hook fires when a step raises. The frames show that at the next step or forward pass.
+- DeepSpeed steps its optimizer in parts, or not at all. The engine's step stands for them.
 """
 
 from __future__ import annotations
@@ -69,6 +70,7 @@ class Optimizers:
         self._idle: weakref.WeakSet[Optimizer] | None = None
         self._open: list[_Call] = []
         self._scaler: Callable[[], Any] = lambda: None
+        self.in_engine = False
 
     def follow(self, optimizer: Optimizer, around: Collection[Optimizer] = ()) -> Followed:
         if (followed := self.followed.get(optimizer)) is None:
@@ -107,7 +109,7 @@ class Optimizers:
     def is_stepping(self) -> bool:
         """Whether the optimizer that calls this is a part of one that is followed."""
         self.mend(but=1)
-        return any(call.update for call in self._open)
+        return self.in_engine or any(call.update for call in self._open)
 
     def mend(self, but: int = 0) -> None:
         """End any step that has raised. The innermost `but` steps of this thread are new."""
@@ -144,6 +146,8 @@ class Optimizers:
         self, followed: Followed, optimizer: Optimizer, args: Any = (), kwargs: Any = None
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         if self.followed.get(optimizer) is not followed:  # A wrapper shares its tables of hooks.
+            return None
+        if self.in_engine:
             return None
         counts = True
         if self._open:
@@ -191,11 +195,11 @@ class Optimizers:
         index = self._index
         if optimizer is None:
             update = Update(None, index.names, index.weights())
-            update.holdings = functools.partial(self._holdings, ())
+            update.holdings = functools.partial(self.holdings, ())
         else:
             names, places, copied, masters, _ = index.members(optimizer, self.followed, is_first)
             update = Update(optimizer, names, index.weights(places), copied=copied)
-            update.holdings = functools.partial(self._holdings, copied if masters else ())
+            update.holdings = functools.partial(self.holdings, copied if masters else ())
             update.rates = lambda: rates_of(optimizer).values()
             update.searches = isinstance(optimizer, torch.optim.LBFGS)
         if type(None) in map(type, update.weights) and index.root() is not None:
@@ -204,7 +208,10 @@ class Optimizers:
         return update
 
     def _with_gradients(self, update: Update) -> Update:
-        update.grads = list(map(operator.attrgetter("grad"), update.weights))
+        if self._index.shards:
+            update.grads = self._index.grads([self._index.place_of[one] for one in update.names])
+        else:
+            update.grads = list(map(operator.attrgetter("grad"), update.weights))
         if self._index.is_sharded:
             places = (place for grad in update.grads for place in getattr(grad, "placements", ()))
             self._index.has_partial_grads |= any(place.is_partial() for place in places)
@@ -219,7 +226,7 @@ class Optimizers:
                 update.grads, update.why_no_grads = [None] * len(update.grads), str(error)
         return update
 
-    def _holdings(self, copied: Collection[str], settled: bool) -> tuple[set[str], set[str]]:
+    def holdings(self, copied: Collection[str], settled: bool) -> tuple[set[str], set[str]]:
         index = self._index
         held = self._held_by([*self.followed, *self.others])
         held.update(name for name in copied if index.infos[name].dtype.endswith("16"))
@@ -231,8 +238,7 @@ class Optimizers:
         return held, orphans and orphans - self._held_by(self._idle or ())
 
     def _held_by(self, optimizers: Collection[Optimizer]) -> set[str]:
-        keys = {id(tensor) for optimizer in optimizers for tensor in tensors_of(optimizer)}
-        return {name for key, name in self._index.name_of.items() if key in keys}
+        return self._index.names_behind(id(p) for one in optimizers for p in tensors_of(one))
 
     def _scaled(self, scaler: Any, given: Any) -> list[Optimizer]:
         optimizers = outermost(given)

@@ -16,6 +16,7 @@ from fastev.watching.error_boundary import ErrorBoundary
 from fastev.watching.model_index import COMPILED, ModelIndex
 from fastev.watching.tracer.backward import BackwardPasses
 from fastev.watching.tracer.discovery import Discovery
+from fastev.watching.tracer.engines import Engines
 from fastev.watching.tracer.forward import Forward
 from fastev.watching.tracer.optimizers import Optimizers
 from fastev.watching.tracer.steps import Steps
@@ -40,6 +41,7 @@ class Tracer:
         self.optimizers = Optimizers(index, self.steps, self.guard, self.refresh)
         self.discovery = Discovery(index, emit, self.steps, self.optimizers, self.guard)
         self.forward = Forward(index, emit, self._pass_begins, self._pass_failed)
+        self._engines = Engines(index, self)
         self._index, self._boundary = index, boundary
         self._refreshed_at = -1
         self._patches = [
@@ -76,6 +78,7 @@ class Tracer:
         if everywhere:
             self.discovery.stop()
             self.optimizers.remove()
+            self._engines.stop()
             for patch, listener in self._patches:
                 patch.stop(listener)
 
@@ -94,6 +97,7 @@ class Tracer:
         if self.stopped:
             return
         index, forward = self._index, self.forward
+        self._engines.listen()
         if prepare and not in_step:
             self.events.emit("prepare")
         if forward.hooks.plain.traced:
@@ -126,6 +130,7 @@ class Tracer:
         if self.stopped or self._is_capturing():
             return False
         self.optimizers.mend()
+        self._engines.listen()
         return True
 
     def _pass_failed(self, error: BaseException) -> None:

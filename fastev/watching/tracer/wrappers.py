@@ -27,11 +27,12 @@ class Followed:
 
 
 def rates_of(optimizer: Optimizer) -> dict[int, Any]:
-    """Each group's learning rate, by the id of its first parameter."""
+    """Each group's learning rate, by the id of its first parameter. ZeRO-3 empties them all."""
+    groups = getattr(optimizer, "param_groups", ())
     return {
-        id(group["params"][0]): group["lr"]
-        for group in getattr(optimizer, "param_groups", ())
-        if group["params"] and isinstance(group.get("lr"), Real | torch.Tensor)
+        id(group["params"][0] if group["params"] else group): group["lr"]
+        for group in [one for one in groups if one["params"]] or groups
+        if isinstance(group.get("lr"), Real | torch.Tensor)
     }
 
 

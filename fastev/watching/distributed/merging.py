@@ -3,7 +3,8 @@
 Each rank reduces what it holds to rows (`kernels.rows`), which stay on their device. However many
 layers there are, the step then takes the same three exchanges:
 
-1. The hosts tell each other their keys, since a layer may have run on only some ranks.
+1. The hosts tell each other their keys, since a layer may have run on only some ranks. That goes
+   through the mailbox, so no rank enters a collective unless all will.
 2. Every rank gets all the ranges. They fix the finer edges of narrow weights, and show which
    activations tensor parallelism has merely repeated.
 3. The counts are summed on rank 0.
@@ -12,7 +13,7 @@ layers there are, the step then takes the same three exchanges:
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,17 +31,19 @@ from fastev.kernels.protocol import DeviceValues, Plan
 from fastev.outlet import Outlet, Output
 from fastev.runtime.settings import forced_kernel
 from fastev.torch_internals import dtensor_module
-from fastev.watching.distributed.ranks import (
-    Ranks,
-    carries,
-    gathered,
-    gathered_objects,
-    sum_on_first,
-)
+from fastev.watching.distributed.mailbox import Mailbox
+from fastev.watching.distributed.ranks import Team, device_types, gathered
+from fastev.watching.distributed.shard import Split
+from fastev.watching.distributed.sharding import is_first_holder
 from fastev.watching.error_boundary import ErrorBoundary
 from fastev.watching.histograms.collectors import Collector, Keyed, Report, by_zoom
 
 _WIDTH = rows.width(Plan(DEFAULT, zoom=True))
+_ALONE = (
+    "watch cannot merge the ranks' values, since not all came to the same step in time. It logs "
+    "rank 0's own, and no histograms of what is sharded. Call fastev.watch on every rank, with the "
+    "same arguments (writer may be None off rank 0)"
+)
 
 
 class _Part(NamedTuple):
@@ -59,20 +62,32 @@ class _Part(NamedTuple):
 class SharedCollector(Collector):
     """`publish` is a collective. Only rank 0 has an outlet."""
 
-    def __init__(self, boundary: ErrorBoundary, ranks: Ranks, outlet: Outlet | None) -> None:
+    def __init__(
+        self,
+        boundary: ErrorBoundary,
+        team: Team,
+        mailbox: Mailbox,
+        splits: Mapping[str, Split],
+        outlet: Outlet | None,
+    ) -> None:
         super().__init__(boundary)
-        self._ranks, self._outlet = ranks, outlet
+        self._team, self._mailbox, self._splits, self._outlet = team, mailbox, splits, outlet
         self._parts: dict[Key, _Part] = {}
         self._unsummed: list[tuple[Key, Any]] = []
+        self._where = torch.device("cpu")
         self._meshes: dict[Key, int] = {}
-        """For DTensors, the least rank of the mesh. It tells whole copies of a tensor apart."""
+        """For what is sharded, the least rank that has a shard. It tells whole copies apart."""
+
+    def add_up(self, number: float) -> float | None:
+        total: float | None = self._mailbox.meet("sum", number, sum)
+        return total
 
     def _count(self, entries: list[Keyed]) -> None:
         for zoom, alike in by_zoom(entries):
             plan, keys, away = Plan(DEFAULT, zoom), [], []
             for key, tensor in alike:
                 with self._boundary.logging(str(key)):
-                    if is_dtensor(tensor) and not self._counts_here(key, tensor):
+                    if not self._counts_here(key, tensor):
                         continue
                     source = located(borrowed(tensor), DEFAULT, forced_kernel())
                     if isinstance(source, HostValues):
@@ -95,7 +110,11 @@ class SharedCollector(Collector):
                     self._include(keys[index], _Part(row, data.numel(), zeros))
 
     def _counts_here(self, key: Key, tensor: Any) -> bool:
-        """Whether this rank is the first with its part of a DTensor."""
+        """Whether this rank is the first with its part."""
+        if not is_dtensor(tensor):
+            if key.kind != ACTIVATIONS and (split := self._splits.get(key.name)):
+                self._meshes[key] = split.ranks[0]
+            return bool(tensor.numel())
         if tensor.device_mesh.get_coordinate() is None:
             return False
         self._meshes[key] = int(tensor.device_mesh.mesh.min())
@@ -124,45 +143,56 @@ class SharedCollector(Collector):
             self._include(key, part)
 
     def _publish(self, report: Report | None, stamp: Stamp) -> None:
-        self._count(_summed(self._unsummed))
-        keys, where, group = self._agree()
-        if not keys:
-            return
-        table = self._table(keys, where)
-        mine = torch.cat([table[:, : rows.NUM], table[:, _WIDTH:]], 1)
-        everyone = torch.stack(gathered(group, mine))
-        low, high = everyone[:, :, :1].amin(0), everyone[:, :, 1:2].amax(0)
-        _coarsen(table, low, high)
-        if twins := self._ranks.twins:
-            plain = np.array([key.kind == ACTIVATIONS and key not in self._meshes for key in keys])
-            same = torch.stack([everyone[twin] == mine for twin in twins]).all(2).any(0)
-            table.masked_fill_((same & cuda.upload(plain, where)).unsqueeze(1), 0)
-        sum_on_first(group, table)
-        if report and self._outlet:
-            download = Download(torch.cat([low, high, table[:, 2:]], 1))
+        if (keys := self._agree()) is not None:
+            table = self._merged(keys) if keys else None
+        else:
+            if self._outlet and not self.is_final:
+                self._boundary.give_up(_ALONE)
+            sharded = {key.kind for key in self._meshes} - {ACTIVATIONS}
+            keys = [key for key in self.keys if key.kind not in sharded and key not in self._meshes]
+            table = self._table(keys) if keys and self._outlet and not self.is_final else None
+        if table is not None and report and self._outlet:
+            download = Download(table)
             self._outlet.write(
                 "watch", lambda: _reported(report, keys, download), stamp, 8 * table.numel()
             )
 
-    def _agree(self) -> tuple[list[Key], torch.device, Any]:
-        """The keys of all ranks, and where to merge. Drops what another rank also holds."""
-        group, host_group, *_ = self._ranks
-        rank = dist.get_rank()
-        holders = {key: self._meshes.get(key, rank) for key in self.keys}
-        devices = [part.row.device for part in self._parts.values()]
-        where = next((one for one in devices if one.type != "cpu"), torch.device("cpu"))
-        claims = gathered_objects(host_group, (holders, where.type))
-        for theirs, _ in claims:
-            for key, holder in theirs.items():
-                if key.kind != ACTIVATIONS and holder < holders.get(key, holder):
-                    self._parts.pop(key, None)
-        keys = _interleaved(tuple(theirs) for theirs, _ in claims)
-        if all(kind == where.type for _, kind in claims) and carries(group, where.type):
-            return keys, where, group
-        return keys, torch.device("cpu"), host_group
+    def _merged(self, keys: list[Key]) -> torch.Tensor:
+        group, table = self._team.group, self._table(keys)
+        mine = torch.cat([table[:, : rows.NUM], table[:, _WIDTH:]], 1)
+        everyone = torch.stack(gathered(group, mine))
+        low, high = everyone[:, :, :1].amin(0), everyone[:, :, 1:2].amax(0)
+        _coarsen(table, low, high)
+        if twins := self._team.twins:
+            plain = np.array([key.kind == ACTIVATIONS and key not in self._meshes for key in keys])
+            same = torch.stack([everyone[twin] == mine for twin in twins]).all(2).any(0)
+            table.masked_fill_((same & cuda.upload(plain, table.device)).unsqueeze(1), 0)
+        dist.reduce(table, self._mailbox.members[0], group=group)
+        return torch.cat([low, high, table[:, 2:]], 1)
 
-    def _table(self, keys: list[Key], where: torch.device) -> torch.Tensor:
+    def _agree(self) -> list[Key] | None:
+        """The keys of all ranks, if all have come. Drops what another rank also holds."""
+        rank = self._mailbox.members[self._mailbox.rank]
+        holders = {key: self._meshes.get(key, rank) for key in self.keys}
+        devices = (part.row.device for part in self._parts.values())
+        self._where = next((one for one in devices if one.type != "cpu"), self._where)
+        claim = list(holders.items()), self._where.type
+        purpose = "final weights" if self.is_final else "histograms"
+        if not (agreed := self._mailbox.meet(purpose, claim, _agreement)):
+            return None
+        self._count(_summed(self._unsummed))
+        firsts, kinds = {Key(*key): first for key, first in agreed[0]}, agreed[1]
+        for key, holder in holders.items():
+            if key.kind != ACTIVATIONS and firsts[key] < holder:
+                self._parts.pop(key, None)
+        carried = device_types(self._team.group)
+        if len(kinds) > 1 or kinds[0] not in carried:  # NCCL alone takes no rows from the host.
+            self._where = torch.device("cpu" if "cpu" in carried else carried[0])
+        return list(firsts)
+
+    def _table(self, keys: list[Key]) -> torch.Tensor:
         """A row for each key, with the part's size and implicit zeros in two more columns."""
+        where = self._where
         blank = cuda.upload(np.array([math.inf, -math.inf] + [0] * (_WIDTH - 2)), where)
         parts = [self._parts.get(key, _Part(blank, 0)) for key in keys]
         pieces = [x for part in parts for x in (part.row.to(where), blank[len(part.row) :])]
@@ -170,12 +200,12 @@ class SharedCollector(Collector):
         return torch.cat([torch.cat(pieces).view(len(keys), _WIDTH), sizes], 1)
 
 
-def is_first_holder(tensor: Any) -> bool:
-    """Whether no rank before this one has the same part of a DTensor."""
-    if (coordinate := tensor.device_mesh.get_coordinate()) is None:
-        return False
-    places = zip(tensor.placements, coordinate, strict=True)
-    return not any(place.is_replicate() and index for place, index in places)
+def _agreement(claims: list[Any]) -> tuple[list[tuple[Key, int]], list[str]]:
+    """Each key with its first holder, and the ranks' types of device."""
+    holders = [{Key(*key): holder for key, holder in theirs} for theirs, _ in claims]
+    keys = _interleaved(map(tuple, holders))
+    firsts = [min(theirs[key] for theirs in holders if key in theirs) for key in keys]
+    return list(zip(keys, firsts, strict=True)), sorted({kind for _, kind in claims})
 
 
 def _summed(entries: list[tuple[Key, Any]]) -> list[Keyed]:
