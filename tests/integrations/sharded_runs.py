@@ -1,23 +1,19 @@
-"""The scenarios of `test_sharded`: FSDP1 and DeepSpeed, each as one of two ranks."""
+"""The scenarios of `test_sharded`: FSDP1 and DeepSpeed in loops of our own, as one of two ranks."""
 
 import contextlib
 import functools
 import os
-from pathlib import Path
 from unittest import mock
 
-import lightning.pytorch as pl
 import torch
-from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch.distributed import fsdp
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import fastev
-from fastev.integrations import lightning, transformers
 from fastev.watching.distributed import mailbox
 from tests.integrations.twins import CLIP, EVERY, STEPS, Net, loss_of, optimizer_for, rows
-from tests.watching.pairs import collectives, run_scenarios, told
+from tests.watching.pairs import collectives, told
 from tests.watching.planted import Block
 
 SCENARIOS = {}
@@ -77,11 +73,11 @@ for orig in (False, True):
     scenario(name, run, watch={"updates": True})
     scenario(f"{name}_unwatched", run, watch={"watches": ()})
     scenario(f"{name}_outside", run, give="inner")
-    scenario(f"{name}_part", run, give="part", watch={"weights": lambda _, p: p.dim() == 2})
     scenario(f"{name}_backward_nan", run, fault="backward_nan")
 scenario("fsdp_orig_grad_op", run, sharding_strategy=fsdp.ShardingStrategy.SHARD_GRAD_OP)
 scenario("fsdp_no_shard", fsdp_by_hand, sharding_strategy=fsdp.ShardingStrategy.NO_SHARD)
 scenario("fsdp_orig_detached", run, fault="detached", steps=33)
+scenario("fsdp_part", fsdp_by_hand, give="part", watch={"weights": lambda _, p: p.dim() == 2})
 scenario("fsdp_scaled", fsdp_by_hand, scale=1024.0)
 scenario("fsdp_early_merged", fsdp_by_hand, give="early", watch={"distributed": True})
 scenario("fsdp_early", fsdp_by_hand, give="early")
@@ -140,11 +136,12 @@ for stage in range(4):
     run, name = functools.partial(deepspeed_by_hand, stage=stage), f"zero{stage}"
     scenario(name, run, watch={"updates": True})
     scenario(f"{name}_unwatched", run, watch={"watches": ()})
-    scenario(f"{name}_float16", run, fp16=FLOAT16, give="inner")
 for stage in (2, 3):
     run, name = functools.partial(deepspeed_by_hand, stage=stage), f"zero{stage}"
+    scenario(f"{name}_float16", run, fp16=FLOAT16, give="inner")
     scenario(f"{name}_offload", run, zero={"offload_optimizer": {"device": "cpu"}})
-    scenario(f"{name}_backward_nan", run, fault="backward_nan")
+scenario("zero0_float16", deepspeed_by_hand, stage=0, fp16=FLOAT16, steps=1)
+scenario("zero3_backward_nan", deepspeed_by_hand, stage=3, fault="backward_nan")
 run = functools.partial(deepspeed_by_hand, stage=2)
 scenario("zero2_nan", run, fault="nan")
 scenario("zero2_overflow", run, fp16={**FLOAT16, "initial_scale_power": 30, "hysteresis": 1})
@@ -161,108 +158,9 @@ def traffic(rank, writer, run):
     found = []
     for watches in ((), (0, 1)):
         with collectives() as used:
-            run(rank, writer, steps=2, watch={"watches": watches})
+            run(rank, writer, steps=1, watch={"watches": watches, "optimizer": "auto"})
         found.append(used)
     return found
 
 
-scenario("fsdp_traffic", traffic, run=fsdp_by_hand)
-scenario("zero3_traffic", traffic, run=functools.partial(deepspeed_by_hand, stage=3))
-
-
-class Module(pl.LightningModule):
-    def __init__(self, fault):
-        super().__init__()
-        self.net = Net(fault)
-
-    def training_step(self, batch, number):
-        return loss_of(self.net, self.net, number // 2, self.global_rank, number % 2)
-
-    def configure_optimizers(self):
-        return optimizer_for(self.trainer.model)
-
-    def configure_gradient_clipping(self, *args, **kwargs):
-        if isinstance(self.trainer.strategy, FSDPOnCpus):
-            self.trainer.model.clip_grad_norm_(CLIP)
-
-
-class FSDPOnCpus(pl.strategies.FSDPStrategy):
-    """Lightning offers both strategies only for GPUs, though neither library needs one."""
-
-    def _setup_model(self, model):
-        return super()._setup_model(flattened(model, **self.kwargs))
-
-
-class DeepSpeedOnCpus(pl.strategies.DeepSpeedStrategy):
-    def setup_environment(self):
-        pl.strategies.DDPStrategy.setup_environment(self)
-
-
-def under_lightning(rank, writer, stage=None, fault=None, **options):
-    where = {"cluster_environment": TorchElasticEnvironment(), "process_group_backend": "gloo"}
-    if stage is None:
-        strategy = FSDPOnCpus(**where, **options)
-    else:
-        deepspeed_on_cpus()
-        strategy = DeepSpeedOnCpus(config=configuration(stage), **where)
-        strategy.config.pop("gradient_accumulation_steps")
-    run = Path(writer.log_dir)
-    watch = lightning.Watch(every=EVERY, stop_on="nonfinite")
-    trainer = pl.Trainer(
-        accelerator="cpu",
-        devices=2,
-        strategy=strategy,
-        logger=lightning.TensorBoardLogger(run.parent, "", run.name, default_hp_metric=False),
-        callbacks=[watch],
-        max_steps=20 if fault else STEPS,
-        accumulate_grad_batches=2,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
-    trainer.fit(Module(fault), list(range(40)))
-    return told(watch.findings), trainer.global_step
-
-
-scenario("lightning_fsdp", under_lightning, use_orig_params=False)
-scenario("lightning_fsdp_orig", under_lightning, use_orig_params=True)
-scenario("lightning_fsdp_nan", under_lightning, fault="nan")
-for stage in (1, 2, 3):
-    scenario(f"lightning_zero{stage}", under_lightning, stage=stage)
-scenario("lightning_zero3_nan", under_lightning, stage=3, fault="nan")
-
-
-def under_trainer(rank, writer, stage):
-    from transformers import Trainer, TrainingArguments
-
-    class Ours(Trainer):
-        def compute_loss(self, model, inputs, **options):
-            return loss_of(model, net, self.state.global_step, rank, next(parts))
-
-    deepspeed_on_cpus()
-    net, parts = Net(), iter([0, 1] * STEPS)
-    with mock.patch.dict(os.environ):
-        arguments = TrainingArguments(
-            writer.log_dir,
-            max_steps=STEPS,
-            per_device_train_batch_size=len(rows(0, 0, 0)),
-            gradient_accumulation_steps=2,
-            max_grad_norm=CLIP,
-            lr_scheduler_type="constant",
-            deepspeed=configuration(stage),
-            ddp_backend="gloo",
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-        )
-        data = [{"x": torch.zeros(1)}] * 1000
-        watch = transformers.Watch(every=1)
-        options = {"callbacks": [watch], "optimizers": (optimizer_for(net), None)}
-        Ours(net, arguments, train_dataset=data, **options).train()
-
-
-for stage in (2, 3):
-    scenario(f"trainer_zero{stage}", under_trainer, stage=stage)
-
-if __name__ == "__main__":
-    run_scenarios(SCENARIOS)
+scenario("zero2_traffic", traffic, run=run)

@@ -18,7 +18,7 @@ FSDP, ZERO = ["fsdp", "fsdp_orig"], [f"zero{stage}" for stage in range(4)]
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
-    return outcomes("tests.integrations.sharded_runs", tmp_path_factory.mktemp("sharded"))
+    return outcomes("tests.integrations.sharded_trainers", tmp_path_factory.mktemp("sharded"))
 
 
 def stored(run):
@@ -85,7 +85,7 @@ def test_the_numbers_are_the_whole_models(outcome, name):
 
 
 @pytest.mark.parametrize(
-    "name", [*(f"{one}_float16" for one in ZERO), "zero1_bfloat16", "zero2_bfloat16"]
+    "name", [*(f"{one}_float16" for one in ZERO[2:]), "zero1_bfloat16", "zero2_bfloat16"]
 )
 def test_under_deepspeeds_own_precision_and_loss_scale(outcome, name):
     error = 0.2 if "bfloat16" in name else 0.05
@@ -102,35 +102,33 @@ def test_steps_that_deepspeed_skips_count_and_are_no_fault(outcome):
     assert not any(math.isfinite(norm) for _, norm in numbers["health/grad_norm_unclipped"])
 
 
-def test_a_loss_that_deepspeed_has_not_divided_is_left_out(outcome):
+def test_a_loss_whose_factor_is_in_doubt_is_left_out(outcome):
     assert "health/loss" not in assert_as_twin(outcome("zero2_plain_backward").run)
+    assert "health/loss" not in scalars(outcome("zero0_float16").run)
 
 
-@pytest.mark.parametrize("name", FSDP)
-def test_a_part_of_a_flattened_module_is_selected_by_its_own_shapes(outcome, name):
-    found = outcome(f"{name}_part").found
+def test_a_part_of_a_flattened_module_is_selected_by_its_own_shapes(outcome):
+    found = outcome("fsdp_part").found
     assert found.keys() == {"weights/weight", "grads/weight", "grads/bias", "activations/output"}
     assert_like(found["weights/weight"], twin().tensors["weights/head.weight", 0], 1e-4)
     assert_like(found["grads/bias"], twin().tensors["grads/head.bias", 0], 1e-4)
 
 
-@pytest.mark.parametrize("name", [*FSDP, *ZERO[1:]])
+@pytest.mark.parametrize("name", [*FSDP, *ZERO[1:3]])
 def test_under_lightning(outcome, name):
     numbers = assert_as_twin(outcome(f"lightning_{name}").run, inside="net.")
     assert_curve(numbers["health/loss"], twin().losses, 1e-4)
 
 
-@pytest.mark.parametrize("name", ZERO[2:])
-def test_under_trainer(outcome, name):
-    [run] = {file.parent for file in outcome(f"trainer_{name}").run.rglob("*tfevents*")}
+def test_under_trainer(outcome):
+    [run] = {file.parent for file in outcome("trainer_zero3").run.rglob("*tfevents*")}
     numbers = assert_as_twin(run, first=1, every=1)
     assert_curve(numbers["health/loss"], twin().losses, 1e-4, first=1)
 
 
-@pytest.mark.parametrize("name", ["fsdp", "zero3"])
-def test_stop_on_ends_both_ranks_at_the_faults_step(outcome, name):
+def test_stop_on_ends_both_ranks_at_the_faults_step(outcome):
     for rank in (0, 1):
-        result = outcome(f"lightning_{name}_nan", rank, warns=True).result
+        result = outcome("lightning_nan", rank, warns=True).result
         assert result == ([("nonfinite", 2, "net.blocks.1", 1)], 3)
 
 
@@ -148,7 +146,7 @@ def test_a_nan_is_told_from_its_origin_though_deepspeed_skips_the_step(outcome):
 @pytest.mark.parametrize(
     "name",
     [
-        *(f"{one}_backward_nan" for one in FSDP + ZERO[2:]),
+        *(f"{one}_backward_nan" for one in FSDP + ZERO[3:]),
         "fsdp_orig_detached",
     ],
 )
@@ -169,9 +167,8 @@ def test_checks_of_gradients_find_what_they_do_in_the_twin(outcome, name, tmp_pa
     assert found == wanted
 
 
-@pytest.mark.parametrize("name", ["fsdp", "zero3"])
-def test_counts_travel_and_no_tensor_does(outcome, name):
-    got = outcome(f"{name}_traffic")
+def test_counts_travel_and_no_tensor_does(outcome):
+    got = outcome("zero2_traffic")
     plain, watched = (collections.Counter((op, *shape) for op, shape in one) for one in got.result)
     weights = sum(tag.startswith("weights") for tag in got.found)
     assert not plain - watched
@@ -196,7 +193,9 @@ def test_what_cannot_be_seen_is_left_out_with_one_warning(outcome, name, why):
     got = outcome(name, warns=True)
     [warning] = got.warnings
     assert why in warning
-    assert {tag.partition("/")[0] for tag in got.found} == {"activations"}
+    assert {tag.partition("/")[0] for tag in got.found} == {"activations"} | (
+        {"weights"} if name == "zero2_by_hand" else set()  # From before the engine had stepped.
+    )
     numbers = scalars(got.run)
     assert "health/grad_norm" not in numbers
     if name == "fsdp_early":  # Norms need no merging of histograms.

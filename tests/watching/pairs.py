@@ -5,19 +5,19 @@ to `DIRECTORY/<name>/<rank>`, and returns what its test needs besides.
 """
 
 import contextlib
+import dataclasses
 import datetime
+import functools
 import sys
 import warnings
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 
 import fastev
 from tests.integrations.programs import launch_ranks
-from tests.readers import ROOT
-from tests.watching.models import logged
+from tests.readers import ROOT, histograms
 
 
 def run_scenarios(scenarios):
@@ -27,17 +27,29 @@ def run_scenarios(scenarios):
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
     rank = dist.get_rank()
     for name in sys.argv[2:] or scenarios:
+        dist.barrier()
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
             with fastev.SummaryWriter(directory / name / str(rank)) as writer:
                 result = scenarios[name](rank, writer)
         ours = [str(one.message) for one in said if str(one.message).startswith("fastev: ")]
         results[name] = result, ours
-        if dist.is_initialized():
-            dist.barrier()
-    torch.save(results, directory / f"{rank}.pt")
+        torch.save(results, directory / f"{rank}.pt")
     if dist.is_initialized():
+        dist.barrier()
         dist.destroy_process_group()
+
+
+@dataclasses.dataclass
+class Outcome:
+    run: Path
+    result: object
+    warnings: list[str]
+
+    @functools.cached_property
+    def found(self):
+        """Each tag's first histogram."""
+        return {tag: points[0][1] for tag, points in histograms(self.run).items()}
 
 
 def outcomes(module, directory):
@@ -49,11 +61,9 @@ def outcomes(module, directory):
         run = directory / name / str(rank)
         result, said = results[rank][name]
         assert warns or not said, said
-        first = {tag: proto for (tag, _), proto in reversed(logged(run).items())}
-        found = {tag: first[tag] for tag, _ in logged(run)}
-        return SimpleNamespace(run=run, result=result, warnings=said, found=found)
+        return Outcome(run, result, said)
 
-    of.names = set(results[0])
+    of.names = set(results[1])
     return of
 
 

@@ -28,7 +28,7 @@ def stored(run):
 def covered(run, kind, ran=True):
     """{rank: [(first step, last step), ...]}"""
     entries = [one for one in stored(run).coverage if one.kind == kind and one.ran == ran]
-    return {one.rank: list(one.steps) for one in entries}
+    return {one.rank: list(one.steps) for one in entries if not one.prefix}
 
 
 def assert_whole(got):
@@ -226,8 +226,14 @@ def test_distributed_false_sends_no_findings(outcome):
     assert {one.rank for one in stored(outcome("nan_kept_local", warns=True).run).findings} == {0}
 
 
+def test_a_rank_goes_on_once_the_store_has_died(outcome):
+    got = outcome("the_end", 1, warns=True)
+    assert got.result == [("nonfinite", 2, "blocks.2", 1)]
+    assert len(got.warnings) == 1
+
+
 def test_every_ranks_coverage_reaches_the_run(outcome):
-    run = outcome("closed_after_the_group_is_destroyed").run
+    run = outcome("the_end", 1, warns=True).run.with_name("0")
     assert covered(run, "nonfinite") == {0: [(0, 4)], 1: [(0, 4)]}
     assert covered(outcome("rank_1_leaves").run, "nonfinite") == {0: [(0, 19)], 1: [(0, 2)]}
     assert covered(outcome("rank_1_never_closes").run, "nonfinite") == {0: [(0, 2)]}

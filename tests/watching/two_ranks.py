@@ -406,13 +406,25 @@ def sharded_and_watched_on_rank_0(rank, writer):
 
 
 @scenario
-def closed_after_the_group_is_destroyed(rank, writer):
-    """As at the exit of most scripts. This one comes last."""
-    model = nn.parallel.DistributedDataParallel(mlp())
-    watcher = fastev.watch(model, None if rank else writer)
+def the_end(rank, writer):
+    """One watcher closes after the group is destroyed, as at the exit of most scripts. The other
+    outlives rank 0, which serves the store. This scenario comes last."""
+    model, survivor = nn.parallel.DistributedDataParallel(mlp()), Residual()
+    watchers = [fastev.watch(one, None if rank else writer, prefix=name) for one, name in ((model, ""), (survivor, "b"))]
     fit(model, sgd(model), 5)
+    fit(survivor, optimizer := adam(survivor), 2)
+    store = dist.distributed_c10d._get_default_store()
     dist.destroy_process_group()
-    watcher.close()
+    watchers[0].close()
+    if not rank:
+        writer.close()
+        os._exit(0)
+    with contextlib.suppress(RuntimeError):
+        store.get("nothing")  # It raises once rank 0 is gone.
+    survivor.blocks[2].fault = nan
+    fit(survivor, optimizer, 3)
+    watchers[1].close()
+    return told(watchers[1].findings)
 
 
 if __name__ == "__main__":

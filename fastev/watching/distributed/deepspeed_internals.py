@@ -133,8 +133,9 @@ class EngineStep:
         self.scale = float(scale or getattr(config, "cur_scale", 1))
         # After `loss.backward()` it divides the gradients, not the loss, by the number of passes.
         undivided = not losses and engine.gradient_accumulation_steps() > 1
-        may_overflow = torch.float16 in losses and self.scale > 1
-        self.shows_loss = not (undivided or may_overflow or self.why_hidden)
+        # A float16 loss may overflow, and without ZeRO some versions do not apply their scale.
+        doubtful = self.scale > 1 and (torch.float16 in losses or not engine.zero_optimization())
+        self.shows_loss = not (undivided or doubtful or self.why_hidden)
         getattr(own, "_wait_for_offload_copies", bool)()  # As its step does first.
 
     def divisor(self, add_up: Callable[[float], float | None]) -> float | None:
