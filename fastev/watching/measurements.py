@@ -216,7 +216,7 @@ class Measurements(Subscriber):
                 record.missing = {key: one.missing[key] for one in probes for key in one.missing}
             sample = self._sample(update.names, update.grads, update.weights)
             current.samples[2].append((sample, update.scaled))
-            current.rates += map(meter.number, update.rates())
+            current.rates += [meter.number(rate) for rate in update.rates()]
             if first or update.copied:
                 held, record.orphans = update.holdings(record.age > 1)
                 record.held = {*record.held, *held}
