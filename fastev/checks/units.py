@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastev.checks.base import Probe, named
 from fastev.checks.events import ModuleInfo, Pass
-from fastev.inputs.arrays import Array
+from fastev.inputs.arrays import Array, is_packed
 
 if TYPE_CHECKING:
     from fastev.watching.meter import Meter
@@ -68,10 +68,12 @@ class UnitProbe(Probe):
         if values is None or not values.requires_grad:  # There is nothing before it to learn.
             return
         name, where = named(module.name), (module.name, self._layer)
-        if module.gates and (rows := self.meter.first(args)) is not None:
+        weight = module.gates and self.meter.first(module.gates())
+        rows = None if weight is None or is_packed(weight) else self.meter.first(args)
+        if rows is not None and weight is not None:
             # They are out of sight, so they are taken as the layer's input alone would set them.
             rows = _spaced_rows(rows.detach(), _GATE_ROWS)
-            gates = self.meter.product(rows, module.gates().T).sigmoid()
+            gates = self.meter.product(rows, weight.T).sigmoid()
             self._add("sigmoid", f"the gates of {name}", where, gates)
         self._add(module.curve, name, where, values)
 

@@ -91,6 +91,8 @@ def set_up(seed):
     chosen = {name: rng.choice(values) for name, values in CHOICES.items()}
     if chosen["body"] == "recurrent" or chosen["checkpointing"] == "offloaded":
         chosen["compile"] = chosen["compile"] and "loss"  # The compiler takes neither.
+    if chosen["body"] == "conv" and chosen["checkpointing"]:
+        chosen["compile"] = chosen["compile"] and "body"  # It cannot recompute a running count.
     if chosen["optimizer"] == "closure" and chosen["precision"] == "scaled":
         chosen["precision"] = "autocast"
     if chosen["sharding"] == "fsdp2":
@@ -122,7 +124,7 @@ def outcome(chosen, watch):
         for part in (net.body, net):
             fully_shard(part, mesh=mesh)
     elif chosen["sharding"]:
-        model = nn.parallel.DistributedDataParallel(net, broadcast_buffers=False)
+        model = nn.parallel.DistributedDataParallel(net)
     if chosen["compile"] == "model":
         model = torch.compile(model, backend=backend)
     elif chosen["compile"] == "loss":
