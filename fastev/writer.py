@@ -57,8 +57,8 @@ class SummaryWriter:
         comment: Ends the default directory's name. Unused when `log_dir` is given.
         purge_step: When resuming, hides what earlier writers logged at this step and later.
         max_queue: Has no effect: the backlog is bounded in bytes, by `max_pending_bytes`.
-        flush_secs: The longest that events wait to be uploaded, or that a file stays open. Local
-            files get them within a second, whatever this is.
+        flush_secs: The longest that a file stays open, and how often a URL gets a new one. Events
+            reach a local file within a second, and are uploaded after five or this, if it is less.
         filename_suffix: Ends the name of each event file.
         max_pending_bytes: The most memory that snapshots and unwritten events may take.
         strict: Make `flush` and `close` raise `OSError` in a storage outage, instead of warning.

@@ -55,13 +55,12 @@ class Destination(NamedTuple):
     def prepare(self) -> None:
         """Make the log directory, or raise if it cannot be used."""
         if self.remote:
-            RemoteStore(self.root, NewFiles(self.suffix, None), 0).prepare()
+            RemoteStore(self.root, NewFiles(self.suffix, None), 0, 0).prepare()
         else:
             LocalStore.prepare(self.root)
 
     def store(self, purge_step: int | None) -> Store:
         new_files = NewFiles(self.suffix, purge_step)
         delay = max(0.9 * self.flush_secs - 0.5, self.flush_secs / 2)  # Leaves time for the upload.
-        if self.remote:
-            return RemoteStore(self.root, new_files, delay)
-        return LocalStore(self.root, new_files, delay, self.max_pending_bytes // 4)
+        kind = RemoteStore if self.remote else LocalStore
+        return kind(self.root, new_files, delay, self.max_pending_bytes // 4)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
 
 from fastev.format.framing import events_in
 from fastev.pipeline.destination import Destination
@@ -23,14 +22,17 @@ def logged_before(destination: Destination, tags: Collection[str], wall_time: fl
 
 
 def _beginnings(destination: Destination) -> Iterator[bytes]:
-    opener: Any = open
     if destination.remote:
         import fsspec
 
         filesystem, root = fsspec.core.url_to_fs(destination.root)
-        paths, opener = filesystem.ls(root, detail=False), filesystem.open
+        for path in _newest(filesystem.ls(root, detail=False)):
+            yield filesystem.cat_file(path, start=0, end=_MOST_BYTES)  # It may have grown since.
     else:
-        paths = [entry.path for entry in os.scandir(destination.root) if entry.is_file()]
-    for path in sorted(p for p in paths if "tfevents" in os.path.basename(p))[-_MOST_FILES:]:
-        with opener(path, "rb") as file:
-            yield file.read(_MOST_BYTES)
+        for path in _newest(each.path for each in os.scandir(destination.root) if each.is_file()):
+            with open(path, "rb") as file:
+                yield file.read(_MOST_BYTES)
+
+
+def _newest(paths: Iterable[str]) -> list[str]:
+    return sorted(path for path in paths if "tfevents" in os.path.basename(path))[-_MOST_FILES:]

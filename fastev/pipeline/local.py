@@ -94,6 +94,14 @@ class LocalStore:
         with self._refusing_bad(path):
             yield from self._assets.put(os.path.join(self._root, path), data)
 
+    def create(self, path: str, data: bytes) -> None:
+        target = os.path.join(self._root, path)
+        with open(target, "xb", buffering=0) as stream, contextlib.suppress(OSError):
+            stream.write(data)  # On a full disk it is made all the same.
+
+    def remove(self, path: str) -> None:
+        os.unlink(os.path.join(self._root, path))
+
     def close(self) -> None:
         while self._close_at:
             self._close_oldest()

@@ -1,16 +1,19 @@
 """Event files in an object store, through fsspec.
 
-Objects cannot be appended to, so each batch is a whole event file of its own. An upload that is
-retried keeps its name and its bytes, so it cannot arrive twice.
+Objects cannot be appended to, but readers keep their place in one by its name and an offset. So a
+run's newest object is uploaded again with each batch at its end, a few times, and then a new one
+begins. An upload that is retried keeps its name and its bytes, so no event can arrive twice.
 
 Credentials may allow no more than uploads below the log directory. So only an upload has to work:
-making a directory, listing one and reading a file are done where they are allowed.
+making a directory, listing one, and reading or replacing a file are done where they are allowed.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
+import math
 import posixpath
 from collections.abc import Iterator
 from typing import Any
@@ -19,16 +22,28 @@ from fastev.pipeline.new_files import NewFiles
 from fastev.pipeline.store import BAD_PATH, NO_ROOM, Pieces, Refused, Unfit
 from fastev.runtime.diagnostics import require
 
+_LONGEST_LINGER = 5.0  # A killed job loses this much, and what is being uploaded.
+
+
+@dataclasses.dataclass
+class _Object:
+    name: str
+    data: bytes  # Its header, and the records that have arrived.
+    uploads: int = 0
+
 
 class RemoteStore:
     batch_bytes = large_bytes = 8 << 20
 
-    def __init__(self, url: str, new_files: NewFiles, linger: float) -> None:
-        self.linger = linger
+    def __init__(self, url: str, new_files: NewFiles, object_secs: float, spare_bytes: int) -> None:
+        self.linger = min(object_secs, _LONGEST_LINGER)
         self.newest: dict[str, str] = {}
         self._url = url
         self._new_files = new_files
-        self._parts: dict[str, tuple[str, bytes]] = {}  # Name and header, until the upload works.
+        self._most_uploads = math.ceil(object_secs / _LONGEST_LINGER)
+        self._most_bytes = min(spare_bytes, self.batch_bytes)
+        self._growing: dict[str, _Object] = {}  # By run.
+        self._replaces = False  # Whether that is known to be allowed.
         self._forbidden: set[str] = set()  # Runs.
         self._unreadable: dict[str, bytes] = {}  # What we last put in assets that we may not read.
 
@@ -61,7 +76,7 @@ class RemoteStore:
                     self._forbidden.add(run)
                 else:
                     return
-            del self._parts[run]
+            self._growing.pop(run, None)
             raise Refused(error) from error
 
     def append_large(self, run: str, records: bytes) -> None:
@@ -83,6 +98,7 @@ class RemoteStore:
 
     def read(self, path: str) -> bytes:
         filesystem, root = self._remote
+        filesystem.invalidate_cache()  # An old listing would hide what another process has made.
         try:
             return bytes(filesystem.cat_file(posixpath.join(root, path)))
         except FileNotFoundError:
@@ -102,21 +118,55 @@ class RemoteStore:
                 stream.write(piece)
                 yield
 
+    def create(self, path: str, data: bytes) -> None:
+        self._remote[0].pipe_file(self._place_for(path), data, mode="create")
+
+    def remove(self, path: str) -> None:
+        filesystem, root = self._remote
+        filesystem.rm_file(posixpath.join(root, path))
+
     def close(self) -> None:
+        self._growing.clear()
         self._new_files.close()
 
     def forget(self) -> None:
         pass
 
     def _upload_part(self, run: str, records: bytes) -> None:
-        if run not in self._parts:
-            name = self._new_files.name(self._listing(run) if self._new_files.resumes(run) else ())
-            self._parts[run] = name, self._new_files.header(run)
-            self.newest[run] = name
-        name, header = self._parts[run]
-        self._remote[0].pipe_file(self._place_for(posixpath.join(run, name)), header + records)
-        del self._parts[run]
+        part = self._object_for(run)
+        try:
+            self._upload(run, part.name, data := part.data + records)
+        except OSError as error:
+            if not (part.uploads and error.errno in NO_ROOM):
+                raise
+            del self._growing[run]  # The records may fit in an object of their own.
+            self._upload_part(run, records)
+            return
+        part.data, part.uploads = data, part.uploads + 1
         self._forbidden.discard(run)
+        if sum([len(each.data) for each in self._growing.values()]) >= self._most_bytes:
+            # One that has had no upload may hold the header that purges.
+            self._growing = {name: each for name, each in self._growing.items() if not each.uploads}
+        elif part.uploads >= self._most_uploads:
+            del self._growing[run]
+
+    def _object_for(self, run: str) -> _Object:
+        part = self._growing.get(run)
+        if part and part.uploads and not self._replaces:
+            # Tried without new records: after a failure, nobody could tell if those had arrived.
+            try:
+                self._upload(run, part.name, part.data)
+                self._replaces = True
+            except Exception:
+                part = None
+        if part is None:
+            name = self._new_files.name(self._listing(run) if self._new_files.resumes(run) else ())
+            self._growing[run] = part = _Object(name, self._new_files.header(run))
+            self.newest[run] = name
+        return part
+
+    def _upload(self, run: str, name: str, data: bytes) -> None:
+        self._remote[0].pipe_file(self._place_for(posixpath.join(run, name)), data)
 
     def _place_for(self, path: str) -> str:
         filesystem, root = self._remote

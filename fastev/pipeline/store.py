@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
-import os
-import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMSGSIZE)
 BAD_PATH = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ELOOP)
@@ -95,31 +92,12 @@ class Store(Protocol):
         """In a forked child, give up the descriptors that it inherited."""
 
 
-_merging: dict[tuple[int, str], object] = {}
+@runtime_checkable
+class SharedStore(Store, Protocol):
+    """One that other processes may write to as well."""
 
+    def create(self, path: str, data: bytes) -> None:
+        """Make a small file, or raise `FileExistsError`. Of several who try, one succeeds."""
 
-@contextlib.contextmanager
-def _turn_to_merge(root: str) -> Iterator[None]:
-    """Writers that share a directory take turns. A forked child does not wait for its parent's."""
-    key, mine = (os.getpid(), root), object()
-    while _merging.setdefault(key, mine) is not mine:
-        time.sleep(0.001)
-    try:
-        yield
-    finally:
-        del _merging[key]
-
-
-def write_asset(store: Store, root: str, asset: Asset) -> Iterator[None]:
-    """In steps. A merge is one step, because others wait for their turn."""
-    if asset.merge is None:
-        yield from store.put(asset.path, asset.data)
-        return
-    with _turn_to_merge(root):
-        current = store.read(asset.path)
-        try:
-            merged = asset.merge(current, b"".join(pieces(asset.data)))
-        except Exception as error:
-            raise Refused(error) from error
-        for _ in store.put(asset.path, merged):
-            pass
+    def remove(self, path: str) -> None:
+        """Delete a file."""

@@ -17,11 +17,12 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple
 
+from fastev.pipeline.assets import AssetWriter
 from fastev.pipeline.destination import Destination
 from fastev.pipeline.outbox import Outbox
 from fastev.pipeline.outgoing import Files, Records
 from fastev.pipeline.set_aside import SetAside
-from fastev.pipeline.store import Asset, Refused, Unfit, pieces, write_asset
+from fastev.pipeline.store import Asset, Refused, Unfit, pieces
 from fastev.pipeline.worker import IDLE_SECONDS, Worker
 from fastev.runtime.diagnostics import warn
 
@@ -57,6 +58,7 @@ class Storer:
         self._retry_at = 0.0
         self._back_off = _FIRST_RETRY
         self._aside = SetAside(destination.root, destination.max_pending_bytes // 4)
+        self._assets = AssetWriter(store, destination.root)
         self._putting: Iterator[bool] | None = None
         self._slow_until = self._stay_until = 0.0
 
@@ -201,7 +203,7 @@ class Storer:
     def _put(self, owners: list[Files], assets: list[Asset]) -> Generator[bool, None, bool]:
         try:
             for asset in assets:
-                for _ in write_asset(self.store, self._where, asset):
+                for _ in self._assets.write(asset):
                     yield True
                 yield True
         except Refused as error:

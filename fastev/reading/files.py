@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import io
 import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from fastev.runtime.diagnostics import require, warn
+
+_GROWS_UNTIL = 8 << 20  # A live run's smaller objects may be replaced at any moment.
 
 
 class EventFile(NamedTuple):
@@ -84,5 +87,13 @@ def _remote(url: str) -> Iterator[EventFile]:
         if not below or is_event_file(posixpath.basename(below)):
             shown = f"{url.rstrip('/')}/{below}" if below else url
             size = details["size"] if details.get("size") is not None else filesystem.size(path)
-            opener = functools.partial(filesystem.open, path, "rb")
+            opener = functools.partial(_open_remote, filesystem, path, size)
             yield EventFile(posixpath.dirname(below) or ".", shown, size, opener)
+
+
+def _open_remote(filesystem: Any, path: str, size: int) -> IO[bytes]:
+    """s3fs's `open` refuses an object that was replaced since it was listed."""
+    if size < _GROWS_UNTIL:
+        return io.BytesIO(filesystem.cat_file(path))
+    stream: IO[bytes] = filesystem.open(path, "rb")
+    return stream

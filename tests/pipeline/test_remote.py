@@ -3,6 +3,8 @@
 import os
 import signal
 import threading
+import time
+import types
 import uuid
 
 import boto3
@@ -12,9 +14,11 @@ from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
 from fastev import SummaryWriter, read
+from fastev.pipeline import outbox
 from tests import readers
 from tests.pipeline.scripts import script, steps
 from tests.readers import eventually
+from tests.tensorboard_server import serve
 
 
 class S3:
@@ -27,6 +31,7 @@ class S3:
         self.refusal = None  # Gives the status with which to refuse a request, if any.
         self.answering = threading.Event()
         self.answering.set()
+        self._one_at_a_time = threading.Lock()  # S3's conditional writes are atomic, moto's not.
 
     def __call__(self, environ, start_response):
         size = int(environ.get("CONTENT_LENGTH") or 0)
@@ -44,7 +49,8 @@ class S3:
             if mode != "up":
                 start_response("403 Forbidden", [("Content-Length", "0")])
                 return []
-        return self.app(environ, start_response)
+        with self._one_at_a_time:
+            return self.app(environ, start_response)
 
     def objects(self):
         self.refusal = None
@@ -55,7 +61,8 @@ class S3:
     def download(self, folder):
         for key in self.objects():
             (folder / key).parent.mkdir(parents=True, exist_ok=True)
-            self.client.download_file(self.bucket, key, str(folder / key))
+            body = self.client.get_object(Bucket=self.bucket, Key=key)["Body"]
+            (folder / key).write_bytes(body.read())
         return folder / "run"
 
 
@@ -193,6 +200,149 @@ def test_a_killed_run_loses_at_most_flush_secs(s3, tmp_path):
     """
     assert script(s3.url, code, check=False).returncode == -signal.SIGKILL
     assert steps(s3.download(tmp_path))[:5] == list(range(5))
+
+
+@pytest.fixture
+def upload(monkeypatch):
+    """Lets six seconds pass on the writer's clock, which otherwise stands still, and waits.
+
+    That leaves four of the ten that a killed job may lose for the upload itself.
+    """
+    now = [0.0]
+    monkeypatch.setattr(outbox, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+
+    def let_time_pass(writer):
+        pipeline = writer._pipeline
+        while not pipeline.encoder.caught_up():
+            pipeline.encoder.worker.wake()
+            time.sleep(0.001)
+        now[0] += 6
+        pipeline._storer.worker.wake()
+        eventually(lambda: not pipeline.pending_bytes)
+
+    return let_time_pass
+
+
+def test_by_default_each_few_seconds_are_stored_and_an_object_holds_two_minutes(s3, upload):
+    follower, counts = readers.accumulator(s3.url), []
+    with SummaryWriter(s3.url) as writer:
+        for step in range(45):
+            writer.add_scalar("a", step, step)
+            upload(writer)
+            counts.append(len(s3.objects()))
+            if step in (0, 1, 20, 23, 44):
+                assert [point.step for point in follower.Reload().Scalars("a")] == [
+                    *range(step + 1)
+                ]
+    assert counts == [1] * 22 + [2] * 22 + [3]
+
+
+@pytest.mark.parametrize("load_fast", [False, True], ids=["python", "rust"])
+def test_tensorboard_follows_a_run_whose_objects_grow(s3, upload, tmp_path, load_fast):
+    """The Rust loader has no client for S3, so it reads the objects as a mount would show them."""
+    logdir = tmp_path / "run" if load_fast else s3.url
+    with (
+        SummaryWriter(s3.url, flush_secs=15) as writer,
+        serve(logdir, load_fast, "--reload_interval=1") as board,
+    ):
+        for batch in ([0], [1], [2, 3, 4]):
+            for step in batch:
+                writer.add_scalar("a", step, step)
+                upload(writer)
+            s3.download(tmp_path)
+            route, query = "/data/plugin/scalars/scalars", {"run": ".", "tag": "a"}
+            points = board.wait(route, lambda got, n=step: len(got) > n, **query)
+            assert [point[1:] for point in points] == [[n, n] for n in range(step + 1)]
+    assert len(s3.objects()) == 2
+
+
+def test_read_takes_an_object_that_has_grown_since_it_was_listed(s3, upload):
+    with SummaryWriter(s3.url) as writer:
+        writer.add_scalar("a", 0, 0)
+        upload(writer)
+        [key] = s3.objects()
+        stored = s3.client.get_object(Bucket=s3.bucket, Key=key)["Body"].read()
+
+    def grow(method, path, _):
+        if method == "GET" and path.endswith(key):
+            s3.refusal = None
+            s3.client.put_object(Bucket=s3.bucket, Key=key, Body=stored * 2)
+
+    s3.refusal = grow
+    assert read(s3.url)["."].scalars["a"].steps.tolist() == [0]
+    assert s3.refusal is None
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        lambda s3, path, size: path in s3.uploads and DENIED,
+        lambda s3, path, size: size > 1500 and "400 EntityTooLarge",
+    ],
+    ids=["replacing", "size"],
+)
+def test_where_an_object_may_not_grow_each_upload_makes_one(s3, upload, tmp_path, refusal):
+    s3.refusal = lambda method, path, size: method == "PUT" and refusal(s3, path, size)
+    with SummaryWriter(s3.url) as writer:
+        for step in range(3):
+            writer.add_text("a", "x" * 1000, step)
+            upload(writer)
+    assert len(s3.objects()) == 3
+    assert steps(s3.download(tmp_path), "a/text_summary") == [0, 1, 2]
+
+
+@pytest.mark.parametrize("mode", ["down", "mute"])
+@pytest.mark.parametrize("before", [1, 2])
+def test_an_outage_while_an_object_grows_loses_and_repeats_nothing(
+    s3, upload, tmp_path, mode, before
+):
+    with SummaryWriter(s3.url) as writer:
+        for step in range(before):
+            writer.add_scalar("a", step, step)
+            upload(writer)
+        s3.mode = mode
+        with pytest.warns(UserWarning, match="cannot write"):
+            writer.add_scalar("a", before, before)
+            writer.close()
+        s3.mode = "up"
+        writer.add_scalar("a", before + 1, before + 1)
+    assert steps(s3.download(tmp_path)) == list(range(before + 2))
+
+
+def test_the_objects_of_all_sub_runs_together_stay_within_the_bound(s3, upload):
+    with SummaryWriter(s3.url, max_pending_bytes=40_000) as writer:
+        for step in range(400):
+            writer.add_scalars("loss", {"x": 1, "y": 2}, step)
+            if step % 40 == 0:
+                upload(writer)
+    sizes = [one["Size"] for one in s3.client.list_objects_v2(Bucket=s3.bucket)["Contents"]]
+    assert max(sizes) < 10_000 < sum(sizes) / 2
+
+
+@pytest.mark.parametrize("remote", [False, True], ids=["disk", "s3"])
+def test_processes_that_add_embeddings_at_once_keep_each_others(s3, tmp_path, remote):
+    code = f"""
+        import multiprocessing
+        context = multiprocessing.get_context("fork")
+        together = context.Barrier(3)
+
+        def add(tag):
+            with SummaryWriter(run, flush_secs=0) as writer:
+                for step in range({4 if remote else 40}):
+                    together.wait()
+                    writer.add_embedding(np.eye(2), global_step=step, tag=tag)
+                    writer.flush()
+            assert not said, said
+
+        children = [context.Process(target=add, args=[tag]) for tag in "abc"]
+        [child.start() for child in children]
+        assert [child.join() or child.exitcode for child in children] == [0, 0, 0]
+    """
+    script(s3.url if remote else tmp_path, code)
+    run = s3.download(tmp_path) if remote else tmp_path
+    listed = (run / "projector_config.pbtxt").read_text().count("tensors.tsv")
+    assert listed == len(list(run.rglob("tensors.tsv"))) == (12 if remote else 120)
+    assert not list(run.glob("*.lock"))
 
 
 def test_a_forked_child_uploads_with_a_connection_of_its_own(s3, tmp_path):

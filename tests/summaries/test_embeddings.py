@@ -12,7 +12,9 @@ from tensorboard.plugins.projector.projector_plugin import _read_tensor_tsv_file
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 import fastev
+from fastev.pipeline import assets
 from tests.readers import eventually, scalars
+from tests.sweeps import FULL_SWEEP
 
 rng = np.random.default_rng(3)
 
@@ -137,6 +139,19 @@ def test_the_config_lists_the_last_of_each_name_whoever_wrote_it(tmp_path, seed)
     assert sorted(found) == sorted(expected.items())
 
 
+def test_a_dead_processs_lock_holds_up_no_scalar_and_is_taken_over(tmp_path, monkeypatch):
+    (lock := tmp_path / "projector_config.pbtxt.lock").write_text("another's")
+    monkeypatch.setattr(assets, "STALE_SECONDS", float("inf"))
+    with fastev.SummaryWriter(tmp_path) as writer:
+        writer.add_embedding(np.eye(2))
+        eventually((tmp_path / "00000/default/tensors.tsv").exists)
+        writer.add_scalar("a", 1, 1)
+        eventually(lambda: scalars(tmp_path))
+        is_listed = (tmp_path / "projector_config.pbtxt").exists()
+        monkeypatch.setattr(assets, "STALE_SECONDS", 0)
+    assert (is_listed, len(config(tmp_path).embeddings), lock.exists()) == (False, 1, False)
+
+
 @pytest.mark.parametrize("between", ["flush", "close", "get_logdir"])
 def test_each_entry_of_the_config_is_parsed_once(tmp_path, monkeypatch, between):
     parsed, parse = [], text_format.Parse
@@ -150,7 +165,8 @@ def test_each_entry_of_the_config_is_parsed_once(tmp_path, monkeypatch, between)
 
 @pytest.mark.parametrize(("bound", "count"), [(8 << 20, 1), (8 << 20, 2), (2 << 20, 1)])
 def test_large_embeddings_stay_within_the_bound(tmp_path, bound, count):
-    mat = np.empty((2500, 512), np.float32)
+    scale = 1 if FULL_SWEEP else 2  # Each number is formatted under tracemalloc, which is slow.
+    mat, bound = np.empty((2500 // scale, 512), np.float32), bound // scale
     with fastev.SummaryWriter(tmp_path, max_pending_bytes=bound) as writer:
         writer.add_embedding([[0]], tag="warm")
         tracemalloc.start()
