@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 from fastev.checks.findings import Finding
 from fastev.checks.tags import ACTIVATIONS, GRADS, RMS, WEIGHTS
@@ -14,6 +15,7 @@ from fastev.inputs.arguments import Stamp, stamp
 from fastev.pipeline.earlier import logged_before
 from fastev.pipeline.encoder import Phase
 from fastev.pipeline.jobs import Output
+from fastev.pipeline.tap import caller
 from fastev.recording.findings import log_finding
 from fastev.recording.health import Reporter
 from fastev.recording.histograms import Counted, Request, Unreadable, log_histograms, reduce
@@ -21,6 +23,27 @@ from fastev.recording.scalars import log_scalars
 from fastev.writer import SummaryWriter, made
 
 __all__ = ["Outlet", "Output", "Reporter", "Unreadable", "open_writers"]
+
+_P = ParamSpec("_P")
+
+
+def _logs(
+    method: Callable[Concatenate[Outlet, _P], None],
+) -> Callable[Concatenate[Outlet, _P], None]:
+    """For each method that writes events: trackers get those in the background."""
+
+    @functools.wraps(method)
+    def log(outlet: Outlet, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        tap, before = outlet._recorder.pipeline.encoder.tap, caller.waits
+        try:
+            caller.waits = False
+            if tap.is_open:
+                tap.note_listeners()
+            method(outlet, *args, **kwargs)
+        finally:
+            caller.waits = before
+
+    return log
 
 
 class Outlet:
@@ -56,29 +79,35 @@ class Outlet:
         """Do something that writes nothing. `name` is for the warning if it fails."""
         self._recorder.defer(name, _silent(work), None)
 
+    @_logs
     def write(
         self, name: str, build: Callable[[], Iterable[Output]], stamp: Stamp, nbytes: int
     ) -> None:
         """Write what `build` returns. Until then it keeps `nbytes` alive."""
-        self._recorder.defer(name, build, stamp, nbytes, unhurried=True)
+        self._recorder.defer(name, build, stamp, nbytes)
 
+    @_logs
     def add_weight(self, tag: str, values: Any, stamp: Stamp) -> None:
         """As `add_histogram`, but a narrow range gets finer buckets."""
         log_histograms(self._recorder, [(tag, values)], stamp, DEFAULT, zoom=True)
 
+    @_logs
     def add_scalars(self, prefix: str, scalars: Mapping[str, Any], step: int) -> None:
         """Numbers, or tensors on any device."""
         named = [("", prefix + tag, value) for tag, value in scalars.items()]
         log_scalars(self._recorder, named, stamp(step))
 
+    @_logs
     def add_number(self, tag: str, number: float, step: int) -> None:
         """The same for one float, at a fraction of the cost."""
         series = self._recorder.scalar_series(tag, "")
         self._recorder.pipeline.submit_scalars([(series, number, step, time.time())])
 
+    @_logs
     def add_finding(self, prefix: str, finding: Finding, broken: dict[str, list[str]]) -> None:
         log_finding(self._recorder, prefix, finding, broken)
 
+    @_logs
     def add_charts(self, prefix: str) -> None:
         """Put all layers' RMS together in Custom Scalars, beside the user's own charts."""
         from fastev.recording.plugins import log_layout

@@ -4,7 +4,8 @@
 
 Callers append scalars, jobs and barriers to one queue, which fixes the order of events. The
 encoding thread runs the jobs and encodes the results in that order. The storing thread writes them,
-so reducing goes on while storage hangs. Each starts on demand and ends when idle.
+so reducing goes on while storage hangs. Each starts on demand and ends when idle. So does a
+third, which exists only where a `Tap` has listeners.
 
 A caller is any thread, or a signal handler or finalizer that interrupts one, and Ctrl-C may stop it
 anywhere. So no state is guarded by a lock, and none leans on the GIL. Each piece either has one
@@ -23,7 +24,12 @@ writer, or is a built-in container that changes by one call at a time. This is a
     Job.batch                the encoder, once it is queued    the encoder
     Job.tapped               the encoder puts                  the caller that waits for it
     Tap.is_open, wants_all   anyone, only ever to True         callers, the encoder
-    Tap.late                 the encoder appends, callers pop  callers
+    Tap._noted               callers replace it whole          the encoder
+    Tap._backlog             the encoder appends, the tap's    the tap's thread
+                             thread pops
+    Tap._bytes_in            the encoder                       callers
+    Tap._bytes_out           the tap's thread                  callers, the encoder
+    Tap._busy_since          the tap's thread                  callers
     Barrier.place            the encoder                       the caller that waits for it
     Barrier.insists          the storer, once it is queued     the storer
     Barrier.passed           the storer releases it            the caller that waits for it
@@ -60,7 +66,7 @@ writer, or is a built-in container that changes by one call at a time. This is a
     new_files._numbers       storers draw from it
     new_files._seconds_used  storers add and discard           storers
     storer._inherited        the fork hook appends
-    store._merging           the storer whose claim came first storers
+    assets._merging          the storer whose claim came first storers
 
     (*) The threads of `prepare_together`, which the encoder waits for.
 

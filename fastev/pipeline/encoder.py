@@ -65,7 +65,7 @@ class Encoder:
         # a job that Ctrl-C kept out of the queue. This misses at most one job for each caller.
         self._finished = 0
         self.buffers = BufferPool()
-        self.tap = Tap()
+        self.tap = Tap(destination)
         self.worker = Worker("encode", self._work)
         self._synchronous = synchronous
         self._storer = storer
@@ -155,9 +155,9 @@ class Encoder:
                 break
             scalars.append(item)
         for run, data, events in records_by_run(scalars):
-            self._outbox.add(Records(run, data, events, scalars=True))
+            self._outbox.add(records := Records(run, data, events, scalars=True))
             if self.tap.is_open:
-                self.tap.late.append((run, data))
+                self.tap.give_later(records)
         return len(scalars)
 
     def _pass_on(self, item: Records | Barrier) -> bool:
@@ -197,7 +197,7 @@ class Encoder:
         if job.tapped is not None:
             job.tapped.put(data)
         elif data and self.tap.is_open:
-            self.tap.late.append((job.run, data))
+            self.tap.give_later(Records(job.run, data))
         if assets:
             self._outbox.add(Files(job.tag, assets))
         if job.buffer:

@@ -43,7 +43,6 @@ class Job:
     prepare: Callable[[], object] | None = None
     # Does a part of `build` early, for many jobs at once. It gets the `build` of each.
     batch: Callable[[list[Any]], object] | None = None
-    unhurried: bool = False  # Its caller does not wait for it, even for an open `Tap`.
     # Where its records go for the caller who waits to hand them to a `Tap`.
     tapped: SimpleQueue[bytes] | None = dataclasses.field(default=None, init=False)
     # The bytes of all jobs up to this one. `Pipeline.submit` sets it.

@@ -16,6 +16,7 @@ from fastev.pipeline.encoder import MAX_QUEUED, TICK, Encoder, Phase, is_urgent
 from fastev.pipeline.jobs import Job
 from fastev.pipeline.outgoing import Barrier, Records
 from fastev.pipeline.storer import Storer
+from fastev.pipeline.tap import caller
 from fastev.runtime.diagnostics import warn
 from fastev.runtime.threads import dismiss_helpers, on_own_thread
 
@@ -44,7 +45,7 @@ class Pipeline:
         """After a fork: what was pending is the parent's to write, and its threads are gone."""
         self._storer.leave_to_parent()
         tap = self.encoder.tap
-        tap.late.clear()
+        tap.restart()
         self._start(None, synchronous=True)
         self.encoder.tap = tap
 
@@ -68,10 +69,15 @@ class Pipeline:
     def submit(self, job: Job) -> None:
         if self._fresh and job.stamp:
             self._begin_run(job.run)
+        tap = self.encoder.tap
+        wanted = tap.is_open and job.stamp and (job.scalars or tap.wants_all)
+        if not (wanted and caller.waits and _can_wait()):
+            self._queue(job)
+        elif records := self._encoded(job):
+            tap.give([Records(job.run, records)])
+
+    def _queue(self, job: Job) -> None:
         encoder = self.encoder
-        tapped = encoder.tap.is_open and _can_wait()
-        if tapped and job.stamp and not job.unhurried and (job.scalars or encoder.tap.wants_all):
-            job.tapped = queue.SimpleQueue()
         job.total_after = encoder.submitted.add(job.nbytes + _JOB_BYTES)
         encoder.queue.append(job)
         if (
@@ -80,24 +86,21 @@ class Pipeline:
             or encoder.event_bytes() + encoder.buffers.nbytes() > self._limit
         ):
             self.attend()
-        if tapped:
-            self._give_to_tap(job)
 
-    def _give_to_tap(self, job: Job) -> None:
-        records = None
-        while job.tapped is not None and records is None:
+    def _encoded(self, job: Job) -> bytes:
+        """Queue a job, and wait for its records."""
+        job.tapped = queue.SimpleQueue()
+        self._queue(job)
+        while True:
             self.encoder.worker.wake()
             with contextlib.suppress(queue.Empty):
-                records = job.tapped.get(timeout=_POLL)
-        self.encoder.tap.catch_up()
-        if records:
-            self.encoder.tap.give(job.run, records)
+                return job.tapped.get(timeout=_POLL)
 
     def submit_scalars(self, scalars: list[Scalar]) -> None:
         if self._fresh and scalars:
             self._begin_run(scalars[0][0][0])
         encoder = self.encoder
-        if encoder.tap.is_open and _can_wait():
+        if encoder.tap.is_open and caller.waits and _can_wait():
             self._submit_tapped(scalars)
             return
         encoder.queue.extend(scalars)
@@ -108,13 +111,11 @@ class Pipeline:
         encoded = [Records(*one, scalars=True) for one in records_by_run(scalars)]
         self.encoder.queue.extend(encoded)
         self.attend()
-        self._catch_up()
-        for records in encoded:
-            self.encoder.tap.give(records.run, records.data)
+        self.encoder.tap.give(encoded)
 
     def _catch_up(self) -> None:
         if _can_wait():
-            self.encoder.tap.catch_up()
+            self.encoder.tap.wait()
 
     def _begin_run(self, run: str) -> None:
         """Programs look for the file once their first call has returned."""
@@ -155,6 +156,8 @@ class Pipeline:
         """Wait until all that was logged is stored, unless the store gathers events."""
         if not self._storer.store.linger:
             self._settle(closing=False, last_try=self._brief_try() if strict else None)
+        elif self.encoder.tap.is_open and _can_wait():
+            self._encoded(Job("flush", tuple, None))  # And so is all before it.
         self._catch_up()
         if strict and (cause := self._storer.outage()):
             raise OSError(self._complaint(cause))

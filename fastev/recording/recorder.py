@@ -94,14 +94,12 @@ class Recorder:
         stamp: Stamp | None,
         nbytes: int = 0,
         run: str = "",
-        *,
-        unhurried: bool = False,
     ) -> None:
         """Write what `build` returns, calling it in the background in the order of logging.
 
         `build` must not read anything that the user can change, and keeps `nbytes` alive.
         """
-        self.pipeline.submit(Job(tag, build, stamp, run, nbytes, unhurried=unhurried))
+        self.pipeline.submit(Job(tag, build, stamp, run, nbytes))
 
     def defer_arrays(
         self,

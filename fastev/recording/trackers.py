@@ -3,7 +3,7 @@
     Tracker                  Patches                    So we
     -----------------------  -------------------------  --------------------------------------------
     wandb                    EventFileWriter.__init__   call it for each run; wandb reads our files
-    ClearML, MLflow          FileWriter.add_event       pass each event through it, to no file
+    ClearML, MLflow          FileWriter.add_event       give each event to where that patch would
     Comet, Neptune, SwanLab  SummaryWriter's methods    warn, unless they have patched ours
 
 This looks only at modules that are loaded already. Every private name of a tracker is here.
@@ -11,19 +11,20 @@ This looks only at modules that are loaded already. Every private name of a trac
 
 from __future__ import annotations
 
-import contextlib
-import importlib
+import dataclasses
 import inspect
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from types import SimpleNamespace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from fastev._proto.wire_pb2 import Event
 from fastev.format.records import payloads
+from fastev.pipeline.outgoing import Records
 from fastev.pipeline.pipeline import Pipeline
-from fastev.pipeline.tap import Tap
+from fastev.pipeline.tap import Listener, Tap
+from fastev.recording.mlflow_keys import mlflow_key
 from fastev.runtime.diagnostics import WarnOnce
 from fastev.runtime.threads import on_own_thread
 
@@ -45,26 +46,22 @@ class Trackers(Tap):
     def __init__(
         self, pipeline: Pipeline, log_dir: str, kind: type, on_opening: Callable[[], None]
     ) -> None:
-        super().__init__()
+        super().__init__(pipeline.destination)
         self._pipeline = weakref.ref(pipeline)
         self._log_dir, self._kind, self._on_opening = log_dir, kind, on_opening
         self._announced: set[str] = set()
-        self._module: Any = None  # The one whose FileWriter is patched.
-        self._file_writers: dict[str, Any] = {}
+        self._clearml: _ClearML | None = None
 
     def look(self, run: str = "") -> None:
         if not any(map(sys.modules.__contains__, _KNOWN)):
             return
-        with _survived():
+        with self.surviving():
             self._announce("")
             self._announce(run)
-        with _survived():
+        with self.surviving():
             self._open()
-        with _survived():
+        with self.surviving():
             self._warn_of_the_blind()
-
-    def _directory(self, run: str) -> str:
-        return os.path.join(self._log_dir, run) if run else self._log_dir
 
     # wandb
 
@@ -77,7 +74,7 @@ class Trackers(Tap):
             patched = getattr(sys.modules.get(name), "EventFileWriter", object)
             if patched.__module__.startswith("wandb."):
                 self._announced.add(run)
-                _without_a_file(patched)(self._directory(run))
+                _without_a_file(patched)(_directory(self._log_dir, run))
                 if not run:  # It reads no further than the files go when its run finishes.
                     hooks = sys.modules["wandb.sdk.wandb_run"]
                     hook = hooks.TeardownHook(self._store_all, hooks.TeardownStage.EARLY)
@@ -91,45 +88,33 @@ class Trackers(Tap):
     # ClearML and MLflow
 
     def _open(self) -> None:
-        module = _with_patched_file_writer()
-        if module is None and _clearml_has_a_task() and not on_own_thread():
-            module = _let_clearml_patch()
-        if module is not None:
-            self._module, self.wants_all = module, hasattr(module.FileWriter, "clearml")
-            if not self.is_open:
-                self.is_open = True
-                self._on_opening()
+        if _clearml_task():
+            self.wants_all = True
+        if not self.is_open and (self.wants_all or _mlflow_interval()):
+            self.is_open = True
+            self._on_opening()
 
-    def give(self, run: str, records: bytes, late: bool = False) -> None:
-        with _survived():
-            # Without a run, MLflow would start one for each event.
-            if late and self._has_mlflow() and sys.modules["mlflow"].active_run() is None:
-                return
-            file_writer = self._file_writer(run)
-            for payload in payloads(records):
-                event = self._module.event_pb2.Event.FromString(payload)
-                if event.HasField("summary"):
-                    file_writer.add_summary(event.summary, event.step, event.wall_time)
-
-    def _file_writer(self, run: str) -> Any:
-        if run not in self._file_writers:
-            file_writer, where = object.__new__(self._module.FileWriter), self._directory(run)
-            file_writer.event_writer = SimpleNamespace(get_logdir=lambda: where, add_event=_ignore)
-            self._file_writers[run] = file_writer
-        return self._file_writers[run]
-
-    def _has_mlflow(self) -> bool:
-        return self.is_open and "mlflow" in _patchers(self._module.FileWriter.add_summary)
+    def listeners(self) -> Sequence[Listener]:
+        found: list[Listener] = []
+        with self.surviving():
+            if task := _clearml_task():
+                if not (self._clearml and self._clearml.task is task):
+                    self._clearml = _ClearML(task, self._log_dir)
+                found.append(self._clearml)
+        with self.surviving():
+            if (interval := _mlflow_interval()) and (run_id := _mlflow_run_id()):
+                found.append(_MLflow(run_id, interval))
+        return found
 
     def give_hparams(self, hparams: Mapping[str, Any], metrics: Mapping[str, float]) -> None:
         """MLflow takes these from its patch of `add_hparams`, which it may have put on ours."""
         self.look()
-        with _survived():
-            if self._has_mlflow() and "mlflow" not in self._own_patchers("add_hparams"):
+        with self.surviving():
+            wanted = hparams and _mlflow_settings() and _mlflow_run_id()
+            if wanted and "mlflow" not in self._own_patchers("add_hparams"):
                 mlflow = sys.modules["mlflow"]
-                if hparams and mlflow.active_run():
-                    mlflow.log_params(hparams)
-                    mlflow.log_metrics(metrics, step=0)
+                mlflow.log_params({mlflow_key(name): x for name, x in hparams.items()})
+                mlflow.log_metrics({mlflow_key(tag): x for tag, x in metrics.items()}, step=0)
 
     # Comet, Neptune and SwanLab
 
@@ -140,27 +125,98 @@ class Trackers(Tap):
         loaded = [
             getattr(sys.modules.get(n), "SummaryWriter", None) for n in (_TORCH, _TENSORBOARDX)
         ]
+        eager = {"comet_ml"} if _comet_has_an_experiment() else set()
         for stock in [*loaded, *replaced]:
             if stock is not None and not stock.__module__.startswith("fastev."):
-                for name in _patchers(stock.add_scalar) & _NEED_INSTALL.keys():
-                    if name not in self._own_patchers("add_scalar"):
-                        _warn_once(
-                            f"{_NEED_INSTALL[name]} has patched another SummaryWriter and will get "
-                            "nothing from fastev's; call fastev.install() before you import it, or "
-                            "start the program with `fastev run`"
-                        )
+                eager |= _patchers(stock.add_scalar) & _NEED_INSTALL.keys()
+        for name in eager - self._own_patchers("add_scalar"):
+            _warn_once(
+                f"{_NEED_INSTALL[name]} has not patched fastev's SummaryWriter and will get "
+                "nothing from it; call fastev.install() before you import the tracker and take "
+                "SummaryWriter from torch.utils.tensorboard, or use `fastev run`"
+            )
 
 
-@contextlib.contextmanager
-def _survived() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        _warn_once(
-            f"a tracker may miss what is logged ({type(error).__name__}: {error}); "
-            "the event files are not affected",
-            topic=type(error).__name__,
-        )
+class _ClearML:
+    """A listener for one task."""
+
+    def __init__(self, task: Any, log_dir: str) -> None:
+        self.task, self._log_dir = task, log_dir
+        self._writers: dict[str, Any] = {}
+
+    def __call__(self, batch: Sequence[Records]) -> None:
+        for run, event in _summaries(batch):
+            if run not in self._writers:
+                binding = sys.modules[_CLEARML]
+                self._writers[run] = binding.EventTrainsWriter(
+                    self.task.get_logger(),
+                    logdir=_directory(self._log_dir, run),
+                    **binding.PatchSummaryToEventTransformer.defaults_dict,
+                )
+            self._writers[run].add_event(event, event.step, event.wall_time)
+
+
+def _clearml_task() -> Any:
+    patcher = getattr(sys.modules.get(_CLEARML), "PatchSummaryToEventTransformer", None)
+    return getattr(patcher, "_current_task", None)
+
+
+@dataclasses.dataclass(frozen=True)
+class _MLflow:
+    """A listener for one run. MLflow's patch would start a run of its own on another thread."""
+
+    run_id: str
+    interval: int
+
+    def __call__(self, batch: Sequence[Records]) -> None:
+        mlflow = sys.modules["mlflow"]
+        metrics = [
+            mlflow.entities.Metric(
+                mlflow_key(value.tag), value.simple_value, int(1000 * event.wall_time), event.step
+            )
+            for _, event in _summaries(batch)
+            for value in event.summary.value
+            if event.step % self.interval == 0 and value.HasField("simple_value")
+        ]
+        if metrics:
+            mlflow.MlflowClient().log_batch(self.run_id, metrics)
+
+
+def _mlflow_settings() -> Mapping[str, Any]:
+    """Those of its automatic logging for torch, if that is on."""
+    utilities = sys.modules.get("mlflow.utils.autologging_utils")
+    settings: dict[str, Any] = getattr(utilities, "AUTOLOGGING_INTEGRATIONS", {}).get("pytorch", {})
+    return {} if settings.get("disable") else settings
+
+
+def _mlflow_interval() -> int:
+    return _mlflow_settings().get("log_every_n_step") or 0
+
+
+def _mlflow_run_id() -> str | None:
+    """Each thread has an active run of its own, and ours have none."""
+    fluent = sys.modules["mlflow.tracking.fluent"]
+    latest = getattr(fluent, "_get_latest_active_run", fluent.active_run)
+    run = latest() if on_own_thread() else fluent.active_run()
+    return run.info.run_id if run else None
+
+
+def _comet_has_an_experiment() -> bool:
+    """It patches torch's writer only once that is imported, which may be never."""
+    running = getattr(sys.modules.get("comet_ml"), "get_global_experiment", None)
+    return running is not None and running() is not None
+
+
+def _summaries(batch: Sequence[Records]) -> Iterator[tuple[str, Event]]:
+    """With the run of each."""
+    for records in batch:
+        for event in map(Event.FromString, payloads(records.data)):
+            if event.HasField("summary"):
+                yield records.run, event
+
+
+def _directory(log_dir: str, run: str) -> str:
+    return os.path.join(log_dir, run) if run else log_dir
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:
@@ -178,36 +234,3 @@ def _without_a_file(patched: type) -> type:
     """wandb's subclass of a writer, with nothing where it calls the constructor of its base."""
     stock = next(base for base in patched.__mro__ if not base.__module__.startswith("wandb."))
     return type("Announcement", (patched, type("NoFile", (stock,), {"__init__": _ignore})), {})
-
-
-def _with_patched_file_writer() -> Any:
-    for name in (_TORCH, _TENSORBOARDX):
-        kind = getattr(sys.modules.get(name), "FileWriter", None)
-        if kind and (hasattr(kind, "clearml") or "mlflow" in _patchers(kind.add_event)):
-            return sys.modules[name]
-    return None
-
-
-def _clearml_has_a_task() -> bool:
-    patcher = getattr(sys.modules.get(_CLEARML), "PatchSummaryToEventTransformer", None)
-    return getattr(patcher, "_current_task", None) is not None
-
-
-def _let_clearml_patch() -> Any:
-    """It patches a writer once the program imports one, which a program that uses ours may not."""
-    if _warn_once.has_said("clearml"):
-        return None
-    for name in (_TORCH, _TENSORBOARDX):
-        with contextlib.suppress(ImportError):
-            importlib.import_module(name)
-            sys.modules[
-                _CLEARML
-            ].PatchSummaryToEventTransformer._patch_summary_to_event_transformer()
-        if module := _with_patched_file_writer():
-            return module
-    _warn_once(
-        "ClearML gets nothing from this writer, since it listens through another; "
-        "install tensorboardX, or torch and tensorboard",
-        topic="clearml",
-    )
-    return None

@@ -4,8 +4,11 @@ import contextlib
 import json
 import struct
 import sys
+import threading
+import warnings
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import offline  # noqa: F401
@@ -131,12 +134,56 @@ def watched(got):
             optimizer.step()
 
 
-def failing():
-    from torch.utils.tensorboard.writer import FileWriter
+def entry_point():
+    """The class and the name of the method through which the tracker takes values."""
+    if sys.argv[1] == "mlflow":
+        return sys.modules["mlflow"].MlflowClient, "log_batch"
+    return sys.modules["clearml.binding.frameworks.tensorflow_bind"].EventTrainsWriter, "add_event"
 
+
+def stuck(got):
+    """The tracker answers only once training is over."""
+    import torch
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return torch.nn.functional.relu(super().forward(x)).sum() + torch.nan
+
+    model = torch.nn.Sequential(Model(2, 2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    owner, name = entry_point()
+    real, trained, callers = getattr(owner, name), threading.Event(), set()
+
+    def held(*args, **kwargs):
+        callers.add(threading.current_thread())
+        assert threading.main_thread() in callers or trained.wait(60)
+        return real(*args, **kwargs)
+
+    with (
+        tracked(got),
+        mock.patch.object(owner, name, held),
+        fastev.SummaryWriter("stuck") as writer,
+        warnings.catch_warnings(action="ignore"),  # Of the finding.
+    ):
+        with fastev.watch(model, writer, optimizer=optimizer, every=1):
+            for _ in range(3):
+                model(torch.ones(2)).backward()
+                optimizer.step()
+        trained.set()
+    assert callers and threading.main_thread() not in callers
+
+
+def odd_tags(got):
+    tags = ["relu()", "relu[]", "relu__", "a//b", "/top", "end/", "../up", "..x", ".", "é%"]
+    with tracked(got), fastev.SummaryWriter("odd") as writer:
+        for number, tag in enumerate([*tags, "x" * 300 + "a", "x" * 300 + "b", "损" * 200]):
+            writer.add_scalar(tag, number, 0)
+
+
+def failing():
     with tracked([]), fastev.SummaryWriter("failing") as writer:
         writer.add_scalar("loss", 0, 0)
-        FileWriter.add_event = lambda *_: 1 / 0
+        setattr(*entry_point(), lambda *_: 1 / 0)
         writer.add_scalar("loss", 1, 1)
         writer.add_scalar("loss", 2, 2)
 
@@ -145,6 +192,7 @@ tracked = globals()[f"{sys.argv[1]}_run"]
 found, earlier = {}, []
 if sys.argv[1] == "mlflow":
     started_late(found.setdefault("late", []))
+    odd_tags(found.setdefault("odd", []))
 for way in ("import", "torch", "install"):
     kind = writer_class(way)
     with tracked(found.setdefault(way, [])):
@@ -157,6 +205,8 @@ for way in ("import", "torch", "install"):
     earlier.append(writer)
 writer.close()
 watched(found.setdefault("watched", []))
+if sys.argv[1] != "wandb":
+    stuck(found.setdefault("stuck", []))
 if sys.argv[1] == "clearml":
     failing()
 Path("got.json").write_text(json.dumps(found))
