@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 import warnings
 
 import pytest
@@ -9,6 +11,13 @@ from fastev.kernels import cpu
 os.environ["TRITON_INTERPRET"] = "1"
 # Hundreds of tests start a process, and each would compile fastev again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+
+def pytest_collection_finish():
+    # The frameworks are a million objects, which every full collection would go through.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

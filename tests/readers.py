@@ -7,10 +7,22 @@ import textwrap
 import time
 from pathlib import Path
 
+import crc32c
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.compat.tensorflow_stub import pywrap_tensorflow
+
+from tests.sweeps import FULL_SWEEP
 
 ROOT = Path(__file__).parent.parent
+
+
+def _checksum(data, in_python=pywrap_tensorflow.crc32c):
+    """TensorBoard's own loop takes a second for a few megabytes, so long records get a C one."""
+    return in_python(data) if FULL_SWEEP or len(data) < 4096 else crc32c.crc32c(data)
+
+
+pywrap_tensorflow.crc32c = _checksum
 
 
 def event_files(run):

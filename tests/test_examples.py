@@ -18,7 +18,7 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
     (folder / "runs/classifier").mkdir(parents=True)
     scripts = [ROOT / "examples" / f"{name}.py" for name in NAMES]
-    done = launch_without_tensorboard("-c", IN_TURN, *scripts, cwd=folder)
+    done = launch_without_tensorboard("-c", IN_TURN, *scripts, cwd=folder, warm=True)
     assert "fastev:" not in done.stderr
     printed = re.findall(r"^tensorboard --logdir (.*)$", done.stdout, re.M)
     return {name: folder / path for name, path in zip(NAMES, printed, strict=True)}

@@ -6,6 +6,7 @@ import pytest
 
 from tests import readers
 from tests.pipeline.scripts import script, steps
+from tests.sweeps import sampled
 
 FEATURES = ["append", "overwrite", "rename", "delete"]
 LACKS = [lacks for count in (1, 2, 3) for lacks in itertools.combinations(FEATURES, count)]
@@ -81,9 +82,15 @@ def test_where_no_file_can_change_only_later_embeddings_are_lost(tmp_path):
     assert (tmp_path / "projector_config.pbtxt").read_text().count("tensors.tsv") == 1
 
 
-@pytest.mark.parametrize("lacks", [(), ("append",)], ids=str)
-@pytest.mark.parametrize("keep", [None, 0, 310])
-@pytest.mark.parametrize("then", ["writer.close()", "pass"])
+FAILURES = list(itertools.product([(), ("append",)], [None, 0, 310]))
+
+
+@pytest.mark.parametrize(
+    ("lacks", "keep", "then"),
+    [(*one, "writer.close()") for one in FAILURES]
+    + [(*one, "pass") for one in sampled(FAILURES, 2)],
+    ids=str,
+)
 def test_what_a_failed_close_lost_is_written_again(tmp_path, lacks, keep, then):
     code = f"""
         from tests.pipeline.scripts import steps

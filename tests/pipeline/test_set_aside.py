@@ -100,7 +100,7 @@ def test_what_is_set_aside_is_bounded(tmp_path):
         tracemalloc.start()
         for step in range(60):
             writer.add_tensor(str(step), np.zeros(100_000), step)
-            writer.add_embedding(np.zeros((400, 500)), global_step=step)
+            writer.add_embedding(np.full((400, 500), 0.123), global_step=step)
             writer.flush()
         assert tracemalloc.get_traced_memory()[1] < 12 << 20
         writer.close()

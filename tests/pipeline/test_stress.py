@@ -18,9 +18,10 @@ from fastev.pipeline.buffers import BufferPool
 from fastev.pipeline.totals import RunningTotal
 from tests import readers
 from tests.pipeline.scripts import script
+from tests.sweeps import FULL_SWEEP
 
 THREADS, CALLS = 4, 600
-SEEDS = range(int(os.environ.get("FASTEV_TEST_STRESS", "3")))
+SEEDS = range(int(os.environ.get("FASTEV_TEST_STRESS", 3 if FULL_SWEEP else 1)))
 
 
 @contextlib.contextmanager
