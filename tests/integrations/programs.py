@@ -40,7 +40,7 @@ def launch_ranks(*arguments, cwd):
     """Two warm ranks, with the variables that torchrun would give them."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    group |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    group |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     ranks = [{**group, "RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
     return _run(arguments, cwd, ranks, check=True, warm=True)
 
@@ -66,7 +66,8 @@ def _run(arguments, cwd, envs, check, warm, tensorboard=True):
 
 def _interpreter(tensorboard):
     """Its command and its environment."""
-    env = {**os.environ, **OFFLINE}
+    # torch's threads spin while they wait for each other, so on a busy machine one is faster.
+    env = {**os.environ, **OFFLINE, "OMP_NUM_THREADS": "1"}
     if tensorboard:
         return [sys.executable], env
     path = os.pathsep.join([str(ROOT), _packages_without_tensorboard().name])
