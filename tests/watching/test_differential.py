@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import os
 import random
 import sys
 
@@ -16,6 +15,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import fastev
+from tests.sweeps import FULL_SWEEP
 from tests.watching.models import TORCH, flat, said
 from tests.watching.test_compile import Backend
 
@@ -171,7 +171,7 @@ def outcome(chosen, watch):
     return values, (len(backend.graphs), backend.runs, counts)
 
 
-@pytest.mark.parametrize("seed", range(400 if os.environ.get("FULL_SWEEP") else 24))
+@pytest.mark.parametrize("seed", range(400 if FULL_SWEEP else 24))
 def test_watching_changes_nothing(writer, seed, recwarn, monkeypatch):
     chosen = set_up(seed)
     monkeypatch.setenv("FASTEV_KERNEL", chosen["kernel"])

@@ -6,7 +6,6 @@ The calls are sampled by seed. With FULL_SWEEP=1, every one is tried.
 import contextlib
 import functools
 import itertools
-import os
 import random
 import sys
 
@@ -19,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fastev
 from tests.readers import ROOT, scalars
+from tests.sweeps import FULL_SWEEP
 from tests.watching.models import (
     TORCH,
     assert_holds,
@@ -71,7 +71,7 @@ def points(work, most, seed):
     (counter := Fault(Injected, 10**9)).during(work)
     every = range(10**9 - counter.left)
     assert len(every) > 40
-    return every if os.environ.get("FULL_SWEEP") else random.Random(seed).sample(every, most)
+    return every if FULL_SWEEP else random.Random(seed).sample(every, most)
 
 
 class Net(nn.Module):

@@ -7,7 +7,6 @@ import ast
 import contextlib
 import functools
 import io
-import os
 import random
 import re
 import sys
@@ -23,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import fastev
 from tests.readers import ROOT, events, python
 from tests.renaming import fastev_without, names_in
+from tests.sweeps import FULL_SWEEP
 from tests.watching.models import (
     assert_holds,
     batch,
@@ -44,7 +44,7 @@ WRAPPERS = re.compile(r"_orig_mod\.|\._checkpoint_wrapped_module")
 
 
 def some(names, most, seed):
-    chosen = names if os.environ.get("FULL_SWEEP") else random.Random(seed).sample(names, most)
+    chosen = names if FULL_SWEEP else random.Random(seed).sample(names, most)
     return pytest.mark.parametrize("lacking", chosen, indirect=True)
 
 
