@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec
 
 from fastev.checks.coverage import Coverage
@@ -13,7 +13,6 @@ from fastev.checks.findings import Finding
 from fastev.checks.tags import ACTIVATIONS, GRADS, RMS, WEIGHTS
 from fastev.histogram.edges import DEFAULT
 from fastev.inputs.arguments import Stamp, stamp
-from fastev.pipeline.earlier import logged_before
 from fastev.pipeline.encoder import Phase
 from fastev.pipeline.jobs import Output
 from fastev.pipeline.tap import caller
@@ -66,9 +65,14 @@ class Outlet:
         encoder = self._recorder.pipeline.encoder
         return self._recorder.was_closed and encoder.phase is Phase.CLOSED and not encoder.queue
 
-    def logged_before(self, tags: Collection[str], wall_time: float) -> bool:
-        """Whether the run's files show one of the tags from before then. It waits for storage."""
-        return logged_before(self._recorder.pipeline.destination, tags, wall_time)
+    def is_first(self, key: object) -> bool:
+        """Whether this writer has not been asked about `key` before."""
+        return self._recorder.first_time(key)
+
+    def listen(self, hear: Callable[[str, int], bool]) -> None:
+        """Give `hear` the tag and step of each of the program's scalars, until it returns False."""
+        self._recorder.listeners.append(hear)
+        self._recorder.series.clear()
 
     def count(
         self, keyed: Iterable[tuple[Any, Any]], then: Callable[[Counted], None], zoom: bool

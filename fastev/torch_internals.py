@@ -457,7 +457,7 @@ def any_compiled(modules: Iterable[nn.Module]) -> bool:
     """
     return compiler_loaded() and any(
         COMPILED_CHILD in children(module)
-        or getattr(module, "_compiled_call_impl", None) is not None
+        or getattr(module, _IN_PLACE, None) is not None
         or _is_compiled(vars(module).get("forward") or forward_of(type(module)))
         for module in modules
     )
@@ -517,20 +517,75 @@ class Patch:
 
     def listen(self, listener: object) -> None:
         self.listeners.add(listener)
+        if isinstance(self._owner, str):
+            self._owner = _find(self._owner)
         for name, wrap in self._wraps.items():
             function, ours = getattr(self._owner, name, None), self._wrappers.get(name)
             if function and (not ours or ours.__wrapped__ is function):  # The latter after Ctrl-C.
                 self._wrappers[name] = functools.wraps(function)(wrap(function))
                 setattr(self._owner, name, self._wrappers[name])
 
+    def tell(self, method: str, *args: Any) -> list[Any]:
+        """What the listeners return, if anything. One may add others, which are told too."""
+        results: dict[Any, Any] = {}
+        while new := [one for one in self.listeners if one not in results]:
+            results.update((one, getattr(one, method)(*args)) for one in new)
+        return list(filter(None, results.values()))
+
     def stop(self, listener: object) -> None:
         self.listeners.discard(listener)
-        if not self.listeners:
+        if not (self.listeners or isinstance(self._owner, str)):
             self._forget()
             for name, wrapper in list(self._wrappers.items()):
                 if getattr(self._owner, name) is wrapper:  # Ours stays if it is wrapped.
                     setattr(self._owner, name, wrapper.__wrapped__)
                     del self._wrappers[name]
+
+
+def _call_each(calls: list[Any], *args: Any) -> None:
+    for call in calls:
+        call(*args)
+
+
+_IN_PLACE = "_compiled_call_impl"
+
+
+def _heard_compiled(
+    call: Callable[..., Any], module: nn.Module | None = None
+) -> Callable[..., Any]:
+    """Around a call of a compiled module, or with none of a wrapper, and outside its graph."""
+    heard, ended = untraced(compiled_calls.tell), untraced(_call_each)
+
+    def compiled_call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or why_no_module_hooks():
+            return call(*args, **kwargs)
+        inner = children(args[0]).get(COMPILED_CHILD) if module is None else module
+        afterwards = heard("compiled_called", inner, args[module is None :], kwargs)
+        result = call(*args, **kwargs)
+        ended(afterwards, result)
+        return result
+
+    return compiled_call
+
+
+def hear_compiled_calls(module: nn.Module) -> None:
+    """If it is compiled in place. The wrapper stays, and does nothing without listeners."""
+    if (call := vars(module).get(_IN_PLACE)) and getattr(call, "__module__", "") != __name__:
+        vars(module)[_IN_PLACE] = _heard_compiled(call, module)
+
+
+def _heard_compiling(method: Callable[..., None]) -> Callable[..., None]:
+    def compile(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        method(self, *args, **kwargs)
+        hear_compiled_calls(self)
+
+    return compile
+
+
+compiled_calls = Patch("torch._dynamo.eval_frame:OptimizedModule", {"__call__": _heard_compiled})
+"""Its listeners have `compiled_called`, whose result is called with the output. Missing: nothing
+is seen of a compiled model's passes."""
+compiling = Patch(nn.Module, {"compile": _heard_compiling})
 
 
 def _heard_backward(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -539,13 +594,9 @@ def _heard_backward(function: Callable[..., Any]) -> Callable[..., Any]:
             return []
         roots, grads, _, _, inputs = arguments
         adds = options.get("accumulate_grad", False)
-        return [one.backward_called(roots, grads, inputs, adds) for one in list(backward.listeners)]
+        return backward.tell("backward_called", roots, grads, inputs, adds)
 
-    def after(calls: list[Any]) -> None:
-        for call in filter(None, calls):
-            call()
-
-    heard, ended = untraced(before), untraced(after)
+    heard, ended = untraced(before), untraced(_call_each)
 
     def run_backward(*arguments: Any, **options: Any) -> Any:
         afterwards = heard(arguments, options)

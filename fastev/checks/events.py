@@ -56,6 +56,7 @@ class Backward(NamedTuple):
     """A backward pass of any model."""
 
     reaches_model: bool  # Whether it adds to the gradients of this one.
+    adds: bool = True  # To any gradients, unlike `torch.autograd.grad`.
     loss: Any = None  # If it is one number: it and its factor. A scaler's is already in it.
     cleared: bool = False  # Whether the gradients of the earlier passes are gone.
 

@@ -47,10 +47,12 @@ def chosen_kinds(checks: Any, what: str = "checks") -> frozenset[str]:
         return frozenset(live_checks() if checks else ())
     if not isinstance(checks, Iterable):
         raise TypeError(f"{what} takes a bool or a collection of kinds, got {checks!r}")
-    kinds = frozenset([checks] if isinstance(checks, str) else checks)
-    if unknown := kinds.difference(known := sorted(live_checks())):
+    given = set([checks] if isinstance(checks, str) else checks)
+    left_out = {one[1:] for one in given if isinstance(one, str) and one.startswith("-")}
+    kinds = given - {f"-{kind}" for kind in left_out}
+    if unknown := (kinds | left_out).difference(known := sorted(live_checks())):
         raise ValueError(f"{what}: {min(map(repr, unknown))} is none of {', '.join(known)}")
-    return kinds
+    return frozenset(kinds or (known if left_out else ())) - left_out
 
 
 def check_curves(losses: Mapping[str, Curve], broken: Mapping[str, Curve]) -> list[Finding]:

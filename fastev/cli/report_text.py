@@ -43,6 +43,10 @@ def as_text(runs: Mapping[str, Contents], width: int) -> str:
 def _in_full(name: str, run: Contents, width: int) -> Iterator[str]:
     facts = summary(run)
     yield printable(name) + (", steps {} to {}".format(*facts["steps"]) if facts["steps"] else "")
+    if facts["watched_steps"]:
+        yield "watch counts in other units: its steps go from {} to {}".format(
+            *facts["watched_steps"]
+        )
     yield ""
     if run.findings:
         yield "Findings"
@@ -78,7 +82,10 @@ def _in_brief(runs: Mapping[str, Contents], width: int) -> Iterator[str]:
 
 def _findings(run: Contents, width: int) -> Iterator[str]:
     for finding in run.findings:
-        text = printable(f"{finding.kind}, {finding}")
+        when, place = f"step {finding.step}", run.place_of(finding)
+        if place is not None:
+            when = f"watch's {when} (near {place:,.12g} on the run's own curves)"
+        text = printable(f"{finding.kind}, {when}: {finding.text}")
         yield textwrap.fill(
             text, width, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
         )

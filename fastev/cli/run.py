@@ -9,45 +9,71 @@ import runpy
 import sys
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from fastev.integrations._autowatch import watch_everything
+from fastev.checks.runner import chosen_kinds
+from fastev.integrations._autowatch import Settings, watch_everything
 from fastev.integrations._standin import install
+from fastev.runtime.diagnostics import printable
 
-_EVERY = 100
 _USAGE = """\
-usage: fastev run [--watch] [--every N] SCRIPT [ARGS ...]
-       fastev run [--watch] [--every N] -m MODULE [ARGS ...]
+usage: fastev run [--watch [OPTIONS]] SCRIPT [ARGS ...]
+       fastev run [--watch [OPTIONS]] -m MODULE [ARGS ...]
 
 Runs the program with fastev in place of the SummaryWriter of torch and of tensorboardX.
 
-  --watch    also watch the PyTorch models that it trains, and print what goes wrong
-  --every N  with --watch, log histograms at every Nth step (default: 100)"""
+  --watch         also watch the PyTorch models that it trains, and print what goes wrong
+  --every N       log histograms at every Nth step (default: 100)
+  --logdir DIR    write to this run, in place of the program's own or a new one under runs/
+  --checks KINDS  the kinds of finding to look for, such as nonfinite,spike, or "none";
+                  a kind after a minus sign, as in -spike, is left out"""
 
 
-def run(argv: list[str], watch: bool = False, every: int | None = None) -> None:
+def run(argv: list[str], watch: bool = False, **options: Any) -> None:
     """Run what `argv` names. Its exceptions pass through, `SystemExit` included."""
     match argv:
         case ["-h" | "--help", *_]:
             print(_USAGE)
         case ["--watch", *rest]:
-            run(rest, True, every)
-        case [option, *rest] if option.startswith("--every="):
-            run([*option.split("=", 1), *rest], watch, every)
-        case ["--every", number, *rest]:
-            if not (number.isdecimal() and len(number) < 19 and int(number)):
-                _refuse(f"fastev run: --every takes a positive whole number, not {number!r}")
-            run(rest, watch, int(number))
-        case _ if every and not watch:
-            _refuse("fastev run: --every needs --watch, and both go before the program")
+            run(rest, True, **options)
+        case [option, *rest] if option.partition("=")[0] in _OPTIONS and "=" in option:
+            run([*option.split("=", 1), *rest], watch, **options)
+        case [option, value, *rest] if option in _OPTIONS:
+            try:
+                options[option[2:]] = _OPTIONS[option](value)
+            except ValueError as error:
+                _refuse(f"fastev run: {printable(str(error))}")
+            run(rest, watch, **options)
+        case _ if options and not watch:
+            _refuse(f"fastev run: --{min(options)} needs --watch, and both go before the program")
         case ["-m", module, *arguments]:
-            _run_module(module, arguments, watch and (every or _EVERY))
+            _run_module(module, arguments, Settings(**options) if watch else None)
         case ["--", script, *arguments]:
-            _run_script(script, arguments, watch and (every or _EVERY))
+            _run_script(script, arguments, Settings(**options) if watch else None)
         case [script, *arguments] if not script.startswith("-"):
-            run(["--", *argv], watch, every)
+            run(["--", *argv], watch, **options)
         case _:
             _refuse(_USAGE)
+
+
+def _every(number: str) -> int:
+    if not (number.isdecimal() and len(number) < 19 and int(number)):
+        raise ValueError(f"--every takes a positive whole number, not {number!r}")
+    return int(number)
+
+
+def _logdir(path: str) -> str:
+    """The program may change its directory."""
+    if not path or os.path.isfile(path):
+        raise ValueError(f"--logdir takes a directory, not {path!r}")
+    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+
+
+def _checks(kinds: str) -> frozenset[str]:
+    return chosen_kinds(False if kinds == "none" else kinds.replace(",", " ").split(), "--checks")
+
+
+_OPTIONS = {"--every": _every, "--logdir": _logdir, "--checks": _checks}
 
 
 def _refuse(message: str) -> NoReturn:
@@ -55,30 +81,30 @@ def _refuse(message: str) -> NoReturn:
     raise SystemExit(2)
 
 
-def _begin(argv: list[str], every: int) -> ModuleType:
+def _begin(argv: list[str], settings: Settings | None) -> ModuleType:
     """A fresh `__main__` that stays. `runpy.run_path` would take it from threads and exit hooks.
 
-    With an `every` of 0, nothing is watched.
+    Without `settings`, nothing is watched.
     """
     install()
-    if every:
-        watch_everything(every)
+    if settings:
+        watch_everything(settings)
     sys.argv[:] = argv
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     return main
 
 
-def _run_module(module: str, arguments: list[str], every: int) -> None:
-    _begin(["-m", *arguments], every)
+def _run_module(module: str, arguments: list[str], settings: Settings | None) -> None:
+    _begin(["-m", *arguments], settings)
     runpy._run_module_as_main(module)  # type: ignore[attr-defined]
 
 
-def _run_script(script: str, arguments: list[str], every: int) -> None:
+def _run_script(script: str, arguments: list[str], settings: Settings | None) -> None:
     if not os.path.exists(script):
         _refuse(f"fastev run: there is no file {script!r}; for a module, use -m")
     path = os.path.join(os.getcwd(), script)
-    main = _begin([script, *arguments], every)
+    main = _begin([script, *arguments], settings)
     automatic_entries = 0 if getattr(sys.flags, "safe_path", sys.flags.isolated) else 1
     if pkgutil.get_importer(path) is not None:  # A directory or a zip file.
         sys.path[:automatic_entries] = [path]

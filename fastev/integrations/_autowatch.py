@@ -11,7 +11,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastev.integrations._standin import after_import, in_children
 from fastev.runtime import diagnostics
@@ -20,24 +20,45 @@ if TYPE_CHECKING:
     from fastev.integrations._scout import Scout
 
 _NOTHING = (
-    "--watch has watched nothing in this process, since no torch optimizer held the parameters "
-    "of a module; for other kinds of training, call fastev.watch or the writer"
+    "--watch has watched nothing in this process, since no module's parameters were trained; for "
+    "other kinds of training, call fastev.watch or the writer"
 )
 
 
-def watch_everything(every: int, is_child: bool = False) -> None:
+class Settings(NamedTuple):
+    every: int = 100
+    logdir: str | None = None
+    checks: bool | frozenset[str] = True
+
+
+def watch_everything(settings: Settings, is_child: bool = False) -> None:
     diagnostics.print_warnings()  # Programs often switch Python's off.
-    session = _Session(every, is_child)
+    session = _Session(settings, is_child)
     after_import("torch.optim.optimizer", session.patch)
-    in_children(watch_everything, every, True)
+    after_import("torch.autograd", session.await_backward)
+    in_children(watch_everything, settings, True)
     atexit.register(session.conclude)
 
 
 class _Session:
-    def __init__(self, every: int, is_child: bool) -> None:
-        self._every, self._is_child, self._pid = every, is_child, os.getpid()
+    def __init__(self, settings: Settings, is_child: bool) -> None:
+        self._settings, self._is_child, self._pid = settings, is_child, os.getpid()
         self._scout: Scout | None = None
+        self._restore: Callable[[], object] = bool
         self._here = os.path.join(os.getcwd(), "")
+
+    def await_backward(self, autograd: Any) -> None:
+        """A program with no optimizer shows by its first backward pass that it trains."""
+        backward = autograd.backward
+
+        @functools.wraps(backward)
+        def first_backward(*args: Any, **kwargs: Any) -> Any:
+            if not sys.modules["torch"].compiler.is_compiling():
+                self._started()
+            return backward(*args, **kwargs)
+
+        autograd.backward = first_backward
+        self._restore = functools.partial(_restore, autograd, first_backward)
 
     def patch(self, module: Any) -> None:
         """A copied or loaded optimizer is not constructed."""
@@ -49,16 +70,17 @@ class _Session:
         def tell(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             method(optimizer, *args, **kwargs)
             if not sys.modules["torch"].compiler.is_compiling():
-                self._made(optimizer)
+                self._started().made(optimizer)
 
         return tell
 
-    def _made(self, optimizer: Any) -> None:
+    def _started(self) -> Scout:
         if self._scout is None:
             from fastev.integrations._scout import Scout
 
-            self._scout = Scout(self._every)
-        self._scout.made(optimizer)
+            self._restore()
+            self._scout = Scout(*self._settings)
+        return self._scout
 
     def conclude(self) -> None:
         """It runs after the watchers have closed, which register later."""
@@ -71,3 +93,8 @@ class _Session:
             diagnostics.warn(f"{where} {', '.join(runs)}. To see the report: {command}")
         elif not (self._is_child or (self._scout and self._scout.has_found)):
             diagnostics.warn(_NOTHING)
+
+
+def _restore(autograd: Any, ours: Any) -> None:
+    if autograd.backward is ours:  # It stays if something has wrapped it.
+        autograd.backward = ours.__wrapped__

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 import sys
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fastev.runtime.diagnostics import warn
+from fastev.watching import trainer_internals
 
 if (
     TYPE_CHECKING
@@ -78,12 +80,6 @@ def flat_hyperparameters(logger: Any, params: Any) -> dict[str, Any] | None:
 
 
 def logged_step(trainer: pl.Trainer) -> Callable[[], int]:
-    """Gives the loggers' step. Missing: `global_step`, and a warning."""
-    loop, name = getattr(trainer.fit_loop, "epoch_loop", None), "_batches_that_stepped"
-    if hasattr(loop, name):
-        return lambda: getattr(loop, name)
-    warn(
-        "Watch logs at trainer.global_step, which runs ahead of self.log's steps with several "
-        f"optimizers: {_lacks(name)}; try a newer fastev"
-    )
-    return lambda: trainer.global_step
+    """Gives the loggers' step."""
+    trainer_internals.check_steps(trainer)
+    return functools.partial(trainer_internals.logged_step, trainer)

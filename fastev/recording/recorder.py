@@ -38,6 +38,8 @@ class Recorder:
         """The custom scalar charts so far."""
         self.finding_steps: dict[str, int] = {}
         """By the tag of findings or of coverage, the step of its last event."""
+        self.listeners: list[Callable[[str, int], bool]] = []
+        """Of the program's scalars. While there are any, none goes straight to the queue."""
         self.group_runs: dict[str, None] = {}
         """The sub-runs of `add_scalars`, in order."""
         self.warn_once = WarnOnce(MAX_TAGS)
@@ -72,11 +74,17 @@ class Recorder:
         if found is None:
             text = self.tag(tag, "scalar", run)
             found = series(run, text)
-            if run or self.pipeline.encoder.tap.is_open:
+            if run or self.listeners or self.pipeline.encoder.tap.is_open:
                 self._run_series[run, text] = found
             else:
                 self.series[text] = found
         return found
+
+    def tell_listeners(self, tag: str, step: int) -> None:
+        for hear in list(self.listeners):
+            if not hear(tag, step) and hear in self.listeners:
+                self.listeners.remove(hear)
+                self._run_series.clear()
 
     def first_time(self, key: object) -> bool:
         """Whether this is the first call with `key`."""

@@ -11,6 +11,7 @@ from fastev.inputs.arguments import Stamp
 from fastev.inputs.arrays import is_partial, is_tensor, plain_tensor, to_float
 from fastev.kernels.dispatch import stays_on_device
 from fastev.pipeline.jobs import Job
+from fastev.pipeline.tap import caller
 from fastev.recording.recorder import Recorder
 from fastev.runtime.diagnostics import naming
 from fastev.runtime.settings import forced_kernel
@@ -38,6 +39,8 @@ def log_scalars(recorder: Recorder, scalars: Iterable[tuple[str, Any, Any]], sta
             else:
                 number = to_float(value)
                 checked.append((recorder.scalar_series(tag, run), number, step, wall_time))
+        if recorder.listeners and caller.waits:
+            recorder.tell_listeners(f"{run}/{tag}", step)
     if distant:
         _fetch(recorder, distant, stamp)
     recorder.pipeline.submit_scalars(checked)
@@ -48,6 +51,7 @@ def log_tensor_scalar(recorder: Recorder, tag: Any, value: Any, stamp: Stamp, do
     with naming(tag):
         number = None if _is_distant(recorder, value) else to_float(value)
         tag = recorder.tag(tag, "scalar")
+    recorder.tell_listeners(tag, stamp[0])
     if double:
         recorder.warn_once("TensorBoard shows double_precision scalars only with --load_fast=false")
     encode = double_tensor_summary if double else float_tensor_summary

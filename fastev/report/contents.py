@@ -7,7 +7,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,8 @@ from fastev.checks.runner import check_curves
 from fastev.checks.tags import ACTIVATIONS, GRADS, UPDATES, WEIGHTS
 from fastev.histogram import Histogram
 from fastev.inputs.arrays import Array
-from fastev.reading.runs import Run
-from fastev.report import grids
+from fastev.reading.runs import Run, Series
+from fastev.report import axes, grids
 from fastev.report.curves import is_loss
 
 KINDS = (WEIGHTS, GRADS, ACTIVATIONS, UPDATES)
@@ -40,6 +40,12 @@ _NOTHING = Histogram(np.zeros(0), np.zeros(1))
 
 def has_watcher(scalar_tags: Iterable[str]) -> bool:
     return any(map(_WATCHED.fullmatch, scalar_tags))
+
+
+def _ends(every: list[Series[Any]]) -> tuple[int, int] | None:
+    if not (steps := [series.steps for series in every if len(series.steps)]):
+        return None
+    return min(int(one.min()) for one in steps), max(int(one.max()) for one in steps)
 
 
 class Tensor(NamedTuple):
@@ -87,7 +93,8 @@ class Contents:
     @property
     def is_checked(self) -> bool:
         """Whether `watch` checked its steps."""
-        return bool(self._watched(tags.UNCLIPPED_NORM))
+        ran = any(one.ran for one in self._run.coverage)
+        return bool(self._watched(tags.UNCLIPPED_NORM)) or (ran and bool(self.watchers))
 
     @property
     def norms(self) -> dict[str, Curve]:
@@ -106,10 +113,42 @@ class Contents:
 
     @property
     def steps(self) -> tuple[int, int] | None:
-        every = [*self._run.scalars.values(), *self._run.histograms.values()]
-        if not (steps := [series.steps for series in every if len(series.steps)]):
+        """The program's own, if the watcher's are in other units."""
+        scalars = self._run.scalars
+        if self._placing:
+            return _ends([scalars[tag] for tag in self._own if not self._is_watchers(tag)])
+        return _ends([*scalars.values(), *self._run.histograms.values()])
+
+    @property
+    def watched_steps(self) -> tuple[int, int] | None:
+        """None unless they are in other units than the program's."""
+        scalars = self._run.scalars
+        return _ends([scalars[tag] for tag in scalars if self._placing and self._is_watchers(tag)])
+
+    def placed(self, tag: str, curve: Curve) -> Curve:
+        """On the program's own axis."""
+        if self._placing and self._is_watchers(tag):
+            return Curve(self._placing(curve.steps).round(3), curve.values)
+        return curve
+
+    def place_of(self, finding: Finding) -> float | None:
+        """Its step on the program's own axis, if it is given in other units."""
+        watchers = finding in self._run.findings or self._is_watchers(finding.where[0])
+        if not (self._placing and watchers):
             return None
-        return min(int(one.min()) for one in steps), max(int(one.max()) for one in steps)
+        place = float(self._placing(np.array([finding.step]))[0])
+        return float(f"{place:.3g}") if abs(place) < 100 else round(place)
+
+    def _is_watchers(self, tag: str) -> bool:
+        ends = (tags.LOSS, _NONFINITE)
+        return bool(_WATCHED.fullmatch(tag)) or (bool(self.watchers) and tag.endswith(ends))
+
+    @functools.cached_property
+    def _placing(self) -> Callable[[Array], Array] | None:
+        scalars = self._run.scalars
+        watched = [scalars[tag] for tag in scalars if self._is_watchers(tag)]
+        own = [scalars[tag] for tag in self._own if not self._is_watchers(tag)]
+        return axes.placing(max(watched, key=len), max(own, key=len)) if watched and own else None
 
     @functools.cached_property
     def findings(self) -> list[Finding]:

@@ -121,11 +121,11 @@ function chart(title, subtitle, height, figure) {
   return div("chart", element("h3", {}, `${title} `, element("small", {}, subtitle)), plot);
 }
 
-// A line for each finding, at `place(step)` unless that is null. Close ones share a label.
+// A line for each finding, at `place(finding)` unless that is null. Close ones share a label.
 function marks(run, place, span) {
   const shapes = [], annotations = [];
   run.findings.forEach((finding, at) => {
-    const x = place(finding.step), label = annotations.at(-1);
+    const x = place(finding), label = annotations.at(-1);
     if (x === null) return;
     const line = { color: ALARM, width: 1, dash: "dot" };
     shapes.push({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line });
@@ -165,7 +165,7 @@ function curves(run, group, title, runs) {
     });
     const sayings = traces.map((trace) => trace.meta.said);
     const [first, last] = run.steps, margin = (last - first) / 50 || 1;
-    const marked = marks(run, (step) => step, last - first);
+    const marked = marks(run, (finding) => finding.place ?? finding.step, last - first);
     const fault = least(traces.flatMap((trace, at) => (at % 2 ? trace.x : [])));
     if (fault < Infinity) {
       marked.annotations.push({
@@ -194,7 +194,8 @@ const stepsOf = ({ first, last }, at) =>
 
 function stepAxis(run, { first, last }) {
   const stride = Math.ceil(first.length / 7), tickvals = range(first.length).filter((at) => at % stride == 0);
-  const place = (step) => {
+  const place = ({ step, place }) => {
+    if (run.otherUnits && place === null) return null; // Its step is not in the watcher's units.
     if (step < first[0] || step > last.at(-1)) return null;
     const at = last.findIndex((end) => end >= step);
     return step >= first[at] ? at : at - 0.5;
@@ -400,7 +401,9 @@ function card(run, finding, at) {
     return tag ? element("button", { onclick }, name) : `${name}\u2003`;
   });
   const more = finding.where.length - names.length;
-  const head = `${data.runs.length > 1 ? `${run.name} ` : ""}#${at + 1} ${finding.kind.replace("_", " ")}, step ${finding.step}`;
+  const when = finding.place === null ? `step ${finding.step}`
+    : `watch's step ${finding.step} (near ${finding.place.toLocaleString("en")} on the run's own curves)`;
+  const head = `${data.runs.length > 1 ? `${run.name} ` : ""}#${at + 1} ${finding.kind.replace("_", " ")}, ${when}`;
   const [seen] = finding.message.match(/^.*?(\. |$)/s);
   const where = names.length && element("span", { className: "where" }, "Where:\u2002", ...names, more > 0 && `and ${more} more`);
   return div("finding", element("b", {}, head), seen, div("advice", finding.message.slice(seen.length), " ", where));

@@ -97,16 +97,18 @@ def _run(name: str, run: Contents, limits: _Limits, advance: Callable[[], object
     return {
         "name": name,
         "steps": run.steps,
+        "otherUnits": bool(run.watched_steps),
         "checked": run.is_checked,
         "verdict": verdict(run),
         "findings": [
             dataclasses.asdict(one)
             | {"message": one.text, "prefix": one.prefix and f"{one.prefix}/"}
+            | {"place": run.place_of(one)}
             for one in run.findings
         ],
-        "losses": _curves(run.losses, blamed, limits),
-        "norms": _curves(run.norms, blamed, limits),
-        "rates": _curves(run.rates, blamed, limits),
+        "losses": _curves(run, run.losses, blamed, limits),
+        "norms": _curves(run, run.norms, blamed, limits),
+        "rates": _curves(run, run.rates, blamed, limits),
         "incidents": list(_incidents(run)),
         "maps": [
             _map(prefix, kind, {one.name: run.size(one) for one in tensors}, limits.columns)
@@ -117,10 +119,10 @@ def _run(name: str, run: Contents, limits: _Limits, advance: Callable[[], object
     }
 
 
-def _curves(curves: Mapping[str, Curve], blamed: set[str], limits: _Limits) -> Json:
+def _curves(run: Contents, curves: Mapping[str, Curve], blamed: set[str], limits: _Limits) -> Json:
     shown = []
     for tag in sorted(curves, key=lambda tag: tag not in blamed)[:_CURVES]:
-        steps, values = thinned(curves[tag], limits.points)
+        steps, values = thinned(run.placed(tag, curves[tag]), limits.points)
         shown.append({"tag": tag, "steps": steps.tolist(), "values": _floats(values)})
     return {"shown": shown, "more": len(curves) - len(shown)}
 

@@ -27,10 +27,16 @@ _SHARES = {
 def summary(contents: Contents) -> Json:
     return {
         "steps": contents.steps,
+        "watched_steps": contents.watched_steps,
         "watched": bool(contents.watchers),
         "checked": contents.is_checked,
-        "findings": [dataclasses.asdict(finding) for finding in contents.findings],
-        "losses": {tag: _course(curve) for tag, curve in contents.losses.items()},
+        "findings": [
+            dataclasses.asdict(one) | {"own_step": contents.place_of(one)}
+            for one in contents.findings
+        ],
+        "losses": {
+            tag: _course(contents.placed(tag, curve)) for tag, curve in contents.losses.items()
+        },
         "layers": [
             {"what": what, "name": prefix + name, "value": value, "usual": usual}
             for prefix, watcher in contents.watchers.items()
@@ -41,7 +47,7 @@ def summary(contents: Contents) -> Json:
 
 def _course(curve: Curve) -> Json:
     def point(at: int) -> Json:
-        return {"step": int(curve.steps[at]), "value": float(curve.values[at])}
+        return {"step": round(curve.steps[at]), "value": float(curve.values[at])}
 
     finite = np.isfinite(curve.values)
     lowest = int(np.where(finite, curve.values, np.inf).argmin())

@@ -28,6 +28,7 @@ from fastev.watching import selection
 from fastev.watching.distributed import ranks
 from fastev.watching.model_index import ModelIndex
 from fastev.watching.options import Options
+from fastev.watching.program_steps import ProgramSteps
 from fastev.watching.schedule import Schedule
 from fastev.watching.selection import Selection, selectors
 from fastev.watching.session import Session
@@ -70,7 +71,8 @@ def watch(
             result. Otherwise one or several, whose steps are counted, or "auto" for whichever step
             the model's parameters. With None, call `step()` after each backward pass.
         every: Log steps 0, `every`, 2 * `every` and so on. With None, only `record` logs.
-        step: The number of the first step, or a callable that gives the current one.
+        step: The number of the first step, or a callable that gives the current one. By default
+            they are the program's own where it has them, so they go on when training resumes.
         weights: The parameters whose values are logged, as they are before the step.
         grads: The parameters whose gradients are logged: accumulated, unscaled and clipped.
         activations: The modules whose outputs are logged. True picks the activation modules and
@@ -80,6 +82,7 @@ def watch(
         distributed: Whether all ranks, or those of a process group, merge their values. Each of
             them must then call `watch`. By default they do if the model holds DTensors.
         checks: Whether every step is checked for faults, or the kinds of finding to look for.
+            A kind after a minus sign, such as "-spike", is left out.
         on_finding: Is called with each `Finding`, as the next step begins. What it raises reaches
             the training loop.
     """
@@ -127,8 +130,10 @@ def watch(
     try:
         for one in old:
             one._replaced = True
-            one._close(explain=False, final=False)
+            one._close(explain=False)
         session.start(optimizers, discovers)
+        if step is None:
+            schedule.find, schedule.shared = ProgramSteps(session), options.merges
         _open.add(watcher)
         beside.append(watcher)
     except BaseException:
@@ -231,7 +236,7 @@ class Watcher:
         if not (self._closed or sys.is_finalizing()) and self._pid == os.getpid():
             trained = self._session.omissions.has_seen_training()
             crashed = self._at_exit and hasattr(sys, "last_value")
-            self._close(trained and not crashed, final=trained, everywhere=self._at_exit)
+            self._close(trained and not crashed, final=True, everywhere=self._at_exit)
 
     def _yields_to(self, options: Options, writer: SummaryWriter | None, group: Any) -> bool:
         own = self._session.outlet
@@ -255,7 +260,15 @@ def _model_gone(watcher: weakref.ref[Watcher], _: object) -> None:
 
 def log_next_step(watcher: Watcher) -> None:
     """Whatever its number, for a training that begins at another step than 0."""
-    watcher._session.insist()
+    watcher._session.insist(1)
+
+
+def watch_unasked(watcher: Watcher, late: bool) -> None:
+    """For `fastev run`, whose user cannot pass arguments. If `late`, the first pass is over."""
+    watcher._session.boundary.advises = False
+    if late:
+        watcher._session.insist(2)
+        watcher._session.histograms.activations.restart(False)
 
 
 @atexit.register

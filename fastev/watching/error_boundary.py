@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 from fastev.runtime.diagnostics import WarnOnce
@@ -13,8 +14,18 @@ class ErrorBoundary:
     """Turns the errors of logging into warnings, and gives each warning once."""
 
     def __init__(self) -> None:
-        self.warn_once = WarnOnce()
         self.has_failed = False
+        self.advises = True
+        """Whether the user has called `watch`, and so can follow advice on its arguments."""
+        self._warn_once = WarnOnce()
+        self.has_said = self._warn_once.has_said
+
+    def warn_once(self, message: str, topic: str = "") -> None:
+        if not self.advises:
+            seen, *rest = re.split(r"(?<=[.;]) ", message.replace("every=", "--every "))
+            kept = [part for part in rest if not re.search(r"\w=|watcher\.|[Ww]atch the", part)]
+            message = " ".join([seen, *kept]).rstrip(";")
+        self._warn_once(message, topic)
 
     def failed(self, what: str, error: Exception) -> None:
         """One cause gives one warning, however many tensors or steps it costs."""

@@ -105,8 +105,10 @@ class Measurements(Subscriber):
             self._sampling = sampling
 
     def wants(self) -> int:
-        if self._index.why_no_passes or not self._runner.checks:
+        if not self._runner.checks:
             return 0
+        if self._index.why_no_passes:
+            return events.LAYERS
         return events.MODULES | events.GRAPH if self._sampling and self._probes else events.LAYERS
 
     def pre_forward(self, forward: Pass) -> None:
@@ -246,7 +248,7 @@ class Measurements(Subscriber):
             self._deliver_pending(wait=True)
 
     def _passes_for(self, forward: Pass) -> _Passes | None:
-        if self._index.why_no_passes or not self._runner.checks:
+        if not self._runner.checks:
             return None
         if forward.training:
             passes = self._passes
@@ -304,7 +306,8 @@ class Measurements(Subscriber):
             pairs = (zip(names, known(norms), strict=True) for names, norms in groups)
             setattr(record, field, dict(itertools.chain.from_iterable(pairs)))
         record.calls = known(passes.calls) if pending.downloads else passes.calls
-        record.inputs, record.whole = known(passes.inputs), len(passes.calls) < MOST_CALLS
+        record.inputs = known(passes.inputs)
+        record.whole = len(passes.calls) < MOST_CALLS and not self._index.why_no_passes
         if 0 < len(passes.losses) < MOST_CALLS and None not in passes.losses:
             record.loss = sum(known(passes.losses)) / divisor
         if record.sampled:

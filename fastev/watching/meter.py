@@ -104,8 +104,8 @@ class Meter:
                 return self._later(norms, lambda found: found[plan.order].tolist())
             values = joined.double().numpy()
         with np.errstate(all="ignore"):
-            sums = np.add.reduceat(values * values, plan.starts) if vectors else values
-            found = np.sqrt(np.concatenate([squares := _quick_squares(rest), sums]))
+            added = np.add.reduceat(values * values, plan.starts) if vectors else values
+            found = np.sqrt(np.concatenate([squares := _quick_squares(rest), added]))
         if rest and not (min(squares) > _TINY and sum(squares) < math.inf):
             for at in (at for at, one in enumerate(squares) if not _TINY < one < math.inf):
                 found[at] = self._host_norm(rest[at])
@@ -273,7 +273,7 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     return stored if stored.dtype in _REAL else stored.float()
 
 
-def _spaced(tensor: Any, layout: torch.Tensor) -> torch.Tensor | None:
+def _spaced(tensor: Any, layout: torch.Tensor) -> Any:
     """Values at the same places each time, with a stride that meets every row and column."""
     if type(tensor) not in _OWN:
         if not is_dtensor(tensor):

@@ -24,13 +24,14 @@ from fastev.watching.tracer.wrappers import tensors_of
 
 # How many steps of other optimizers go by, with none counted, before a watcher warns.
 _SAME_PARAMETERS, _OTHER_PARAMETERS, _OTHER_TENSORS = 20, 200, 1000
-_STEPS_WITHOUT_GRADIENTS = 3
+_STEPS_WITHOUT_GRADIENTS, _UNSEEN_PASSES = 3, 32
 
 _STEPS = "steps"
 _BY_HAND = (
     'watch has counted no step, as nothing has called watcher.step(); pass optimizer="auto" to '
     "count those of the model's optimizers"
 )
+_WATCH = "Watch the model that is trained."
 _NONE_FOUND = (
     "watch has counted no step, as no torch optimizer has stepped this model's own parameters. "
     "Watch the model that is trained. If its optimizer holds master copies, pass it as optimizer=; "
@@ -64,10 +65,10 @@ class Omissions(Subscriber):
         """Until they are given up."""
         self._options, self._index, self._schedule = options, index, schedule
         self._tracer, self._steps, self._optimizers = tracer, tracer.steps, tracer.optimizers
-        self._warn_once = boundary.warn_once
+        self._warn_once, self._has_said = boundary.warn_once, boundary.has_said
         self._logged: set[Key] = set()
         self._published = self._heard = self._trained = self._differentiated = False
-        self._ungraded = 0
+        self._ungraded = self._unseen = 0
         self._rival: tuple[str, frozenset[int]] = ("", frozenset())  # The latest other optimizer.
         self._streak = self._longest = 0  # Of others' steps, with none counted between.
         self._streak_began = self._deserted_at = -1
@@ -81,6 +82,18 @@ class Omissions(Subscriber):
 
     def pre_backward(self, backward: Backward) -> None:
         self._differentiated |= backward.reaches_model
+        if self._steps.count or not backward.adds:
+            return
+        # Accumulation clears no gradients, and another watcher's model may train first.
+        self._unseen += (
+            2 * backward.cleared
+            if backward.reaches_model
+            else not self._tracer.discovery.has_company()
+        )
+        if self._unseen >= _UNSEEN_PASSES and self._schedule.every:
+            elsewhere = f"watch has seen {self._unseen} backward passes, and none reached its model"
+            message = self.why_no_steps()[0] if self._differentiated else f"{elsewhere}. {_WATCH}"
+            self._warn_once(message, _STEPS)
 
     def other_optim_step(self, optimizer: Optimizer, other: Other) -> None:
         if self._is_deserted(optimizer, other):
@@ -94,11 +107,11 @@ class Omissions(Subscriber):
     def note_gradients(self, any_there: bool) -> None:
         self._ungraded = 0 if any_there else self._ungraded + 1
         missed = self._ungraded >= _STEPS_WITHOUT_GRADIENTS and self._runs_backward()
-        if missed and not self._warn_once.has_said(GRADS) and self._trainable(self._options.grads):
+        if missed and not self._has_said(GRADS) and self._trainable(self._options.grads):
             self._warn_once(f"watch finds no gradients: {_CURES[GRADS]}", GRADS)
 
     def unforeseen(self, step: int) -> None:
-        explained = any(map(self._warn_once.has_said, (_STEPS, BACKWARDS)))
+        explained = any(map(self._has_said, (_STEPS, BACKWARDS)))
         if self.activations_wanted and not explained and step != self._schedule.first:
             self._warn_once(
                 f"watch has no activations for step {step}, which came by a longer jump than the "
@@ -154,7 +167,7 @@ class Omissions(Subscriber):
                     f"watch logged no weights of layers such as {packed!r}, since torch.ao keeps "
                     "them outside the parameters; pass its weight() to add_histogram"
                 )
-            elif not (self._logged or self._warn_once.has_said()):
+            elif not (self._logged or self._has_said()):
                 self._warn_once(
                     "watch logged nothing, since it found no parameters, gradients or activations; "
                     "check the model, and weights=, grads= and activations="
@@ -189,7 +202,7 @@ class Omissions(Subscriber):
         )
 
     def _check_gradients(self, name: str, held: frozenset[int]) -> None:
-        if self._warn_once.has_said(_STEPS):
+        if self._has_said(_STEPS):
             return
         if self._chosen is None:
             self._chosen = self._trainable(self._options.grads) - self._followed()
@@ -235,7 +248,7 @@ class Omissions(Subscriber):
         }
         trained = self._steps.count > 0 and self._runs_backward()
         asked = [(WEIGHTS, part) for part in options.weights]
-        if not self._warn_once.has_said(_STEPS):
+        if not self._has_said(_STEPS):
             default = trained and self._trainable((True,))
             asked += [(GRADS, part) for part in options.grads if default or part is not True]
         if self.activations_wanted:

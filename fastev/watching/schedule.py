@@ -21,8 +21,14 @@ class Schedule:
     def __init__(self, every: int | None, step: int | Callable[[], Any] | None) -> None:
         self.every = None if every is None else positive_int(every, "every")
         self.given = step is not None
-        self.insists = False
-        """Whether the next step is logged, whatever its number."""
+        self.insists = 0
+        """How many of the next steps are logged, whatever their numbers."""
+        self.find: Callable[[], int | Callable[[], int]] | None = None
+        """Gives what `step` would, once the first step has come."""
+        self.offset = 0
+        """How far its numbers have been moved from a count that begins at 0 on every rank."""
+        self.shared = False
+        """Whether other ranks must log the same steps, which are then picked by that count."""
         self.first: int | None = None
         self.last: int | None = None
         self._ask = step if callable(step) else None
@@ -33,9 +39,16 @@ class Schedule:
 
     def advance(self) -> int | None:
         """Count a step, and return its number if it is logged."""
+        if find := self.find:
+            self.find = None
+            if callable(found := find()):
+                self._ask = found
+            else:
+                self.move(found)
+            self.insists = self.insists or 1
         step = self._now()
         due = self._due(step)
-        self.insists &= not due
+        self.insists = max(self.insists - due, 0)
         if self.last is None:
             self.first = step
         elif self._ask:
@@ -46,6 +59,11 @@ class Schedule:
                 self._reach = longest if longest == min(self._strides) else 3 * longest
         self.last, self._next = step, step + 1
         return step if due else None
+
+    def move(self, by: int) -> None:
+        self.offset, self._next = self.offset + by, self._next + by
+        if self.first is not None and self.last is not None:
+            self.first, self.last = self.first + by, self.last + by
 
     def restart(self) -> None:
         """Number the next step as the first."""
@@ -68,5 +86,8 @@ class Schedule:
     def _due(self, step: int) -> bool:
         if self.every is None or step == self.last:
             return False
-        passed = self.last is not None and step // self.every > self.last // self.every
-        return self.insists or passed or step % self.every == 0
+        base = self.offset * self.shared
+        passed = (
+            self.last is not None and (step - base) // self.every > (self.last - base) // self.every
+        )
+        return bool(self.insists) or passed or (step - base) % self.every == 0

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fastev.checks.events import Step, Subscriber, Update
+from fastev.checks.events import Step, Subscriber
 from fastev.checks.runner import Runner
 from fastev.checks.step_record import StepRecord
 from fastev.outlet import Outlet
@@ -60,7 +60,7 @@ class Session(Subscriber):
         self.omissions = Omissions(options, index, schedule, tracer, boundary)
         self._conflicts = None
         if writer:
-            self._conflicts = TagConflicts(index, writer, options.prefix, schedule.given, boundary)
+            self._conflicts = TagConflicts(index, writer, options.prefix, boundary)
         new_collector: Callable[[], Collector] = functools.partial(Collector, boundary)
         if group:
             new_collector = functools.partial(SharedCollector, boundary, group, outlet)
@@ -102,13 +102,18 @@ class Session(Subscriber):
             if steps.ended:
                 self.tracer.guard(steps.end)
                 self.schedule.restart()
-                self._scalars.last_step = -float("inf")
-                if self._conflicts:
-                    self._conflicts.restart()
+                self.renumber(0)
         self.tracer.guard(self.tracer.optimizers.step_by_hand)
 
-    def insist(self) -> None:
-        self.schedule.insists = True
+    def renumber(self, by: int) -> None:
+        """The steps from here on replace any that this watcher has logged with the same numbers."""
+        self.schedule.move(by)
+        self._scalars.last_step = -float("inf")
+        if self._conflicts:
+            self._conflicts.restart()
+
+    def insist(self, steps: int) -> None:
+        self.schedule.insists = steps
         self.tracer.refresh()
 
     def begin_block(self, step: int) -> None:
@@ -140,14 +145,6 @@ class Session(Subscriber):
         if self.outlet and not self.boundary.has_failed:
             with self.boundary.logging("all that was asked for"):
                 self.omissions.explain()
-
-    def pre_optim_step(self, update: Update) -> None:
-        if self._conflicts and update.optimizer is not None:
-            self._conflicts.notice(update.optimizer)
-
-    def other_optim_step(self, optimizer: Any, other: Any) -> None:
-        if self._conflicts and self.tracer.optimizers.by_hand and other.held and other.steps == 1:
-            self._conflicts.notice(optimizer)
 
     def post_step(self) -> None:
         step, self._step = self._step, None

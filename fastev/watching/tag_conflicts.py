@@ -7,12 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import socket
-import threading
-import time
 import weakref
 from collections.abc import Collection
-
-from torch.optim import Optimizer
 
 from fastev.checks.tags import GRAD_NORM, GRADS, Key
 from fastev.outlet import Outlet
@@ -20,18 +16,12 @@ from fastev.runtime.diagnostics import WarnOnce
 from fastev.watching.distributed import ranks
 from fastev.watching.error_boundary import ErrorBoundary
 from fastev.watching.model_index import ModelIndex
-from fastev.watching.tracer.wrappers import has_stepped
 from fastev.writer import SummaryWriter
 
 BACKWARDS = "backwards"
 """The topic of the warnings that a watcher's own steps do not rise."""
 
-_SEARCH_SECONDS = 2.0
 _NORM = Key(*GRAD_NORM.split("/"))
-_RESUMED = (
-    "the optimizer has stepped before and this run already holds its tags, but watch counts from 0 "
-    "again, so TensorBoard erases the old curves; pass step= with the number to resume from"
-)
 
 
 class _Watcher:
@@ -70,15 +60,11 @@ class TagConflicts:
         index: ModelIndex,
         writer: SummaryWriter,
         prefix: str,
-        numbered: bool,
         boundary: ErrorBoundary,
     ) -> None:
         self._own, self._prefix, self._outlet = _Watcher(index), prefix, Outlet(writer)
         self._warn_once = boundary.warn_once
-        self._began = time.time()
-        self._may_resume, self._resumes = not numbered, False
         self._written: dict[str, set[tuple[str, str]]] = {}
-        self._search: threading.Thread | None = None
         beside = (_runs[one] for one in list(_runs) if self._shares_run(Outlet(one)))
         self._run = _runs.setdefault(writer, next(beside, _RunTags()))
         root = self._outlet.root
@@ -89,12 +75,6 @@ class TagConflicts:
                     f"rank {rival} watches into the same run too, so TensorBoard mixes the ranks' "
                     "curves; pass distributed=True on all, or watch on one, or give each a prefix="
                 )
-
-    def notice(self, optimizer: Optimizer) -> None:
-        """Before an optimizer's step. The first shows whether training is being resumed."""
-        if self._may_resume:
-            self._may_resume = False
-            self._resumes = has_stepped(optimizer)
 
     def note(self, folder: str, step: int, keys: Collection[Key]) -> None:
         """These are about to be written."""
@@ -108,10 +88,6 @@ class TagConflicts:
             if step <= last or (watcher is not self._own and name in own):
                 self._complain(prefix + "/".join(name), watcher, step, last)
                 break
-        if self._resumes and not (folder or own or self._search) and step == 0:
-            tags = [prefix + "/".join(name) for name in names]
-            self._search = threading.Thread(target=self._search_files, args=[tags], daemon=True)
-            self._search.start()
         latest.update(dict.fromkeys(names, (self._own, step)))
         own.update(names)
 
@@ -131,9 +107,6 @@ class TagConflicts:
 
     def close(self) -> None:
         self._own.is_open = False
-        if search := self._search:
-            self._search = None
-            search.join(_SEARCH_SECONDS)
 
     def _shares_run(self, other: Outlet) -> bool:
         return other.root == self._outlet.root and not other.is_closed()
@@ -149,11 +122,3 @@ class TagConflicts:
             self._run.warn_of_sharing(self._prefix, tag, "the watchers of two models")
         elif watcher.is_open:
             self._run.warn_of_sharing(self._prefix, tag, "two watchers")
-        elif self._resumes:  # Otherwise the user has chosen to begin again.
-            self._warn_once(_RESUMED, BACKWARDS)
-
-    def _search_files(self, tags: list[str]) -> None:
-        """On a thread of its own, since storage may hang. The writer reports its faults."""
-        with contextlib.suppress(Exception):
-            if self._outlet.logged_before(tags, self._began):
-                self._warn_once(_RESUMED, BACKWARDS)

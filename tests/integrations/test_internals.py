@@ -14,7 +14,8 @@ from tests.readers import histograms, scalars
 from tests.renaming import fastev_without, names_in
 
 KERAS, LIGHTNING = "integrations/keras/keras_internals.py", "integrations/_lightning_internals.py"
-PRIVATE = [name for name in names_in(LIGHTNING) if name[0] == "_" or name == "epoch_loop"]
+PRIVATE = {name: LIGHTNING for name in names_in(LIGHTNING) if name[0] == "_"}
+PRIVATE |= dict.fromkeys(["epoch_loop", "_batches_that_stepped"], "watching/trainer_internals.py")
 STATE = ["_fs", "_log_graph", "_name", "_prefix", "_root_dir", "_sub_dir", "_version"]
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -57,7 +58,7 @@ def test_keras(tmp_path, whole, recwarn, name, file, absent):
 @pytest.mark.parametrize("name", PRIVATE)
 def test_lightning(tmp_path, recwarn, name):
     stock = pl.loggers.TensorBoardLogger(tmp_path, "", "stock")
-    with fastev_without(name, LIGHTNING):
+    with fastev_without(name, PRIVATE[name]):
         adapter = importlib.import_module("fastev.integrations.lightning")
         fit(
             Module(),

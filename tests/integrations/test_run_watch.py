@@ -1,6 +1,7 @@
 """`fastev run --watch` on programs that know nothing of fastev."""
 
 import json
+import re
 import textwrap
 
 import pytest
@@ -9,7 +10,8 @@ from tests.integrations.programs import launch, runs_under, torchrun, written_by
 from tests.readers import ROOT, histograms, scalars, values
 
 SCRIPT = ROOT / "tests/integrations/scripts/unaware.py"
-PROGRAMS = ["plain", "gan", "encoder", "compiled", "sb3", "lightning", "trainer", "broken"]
+PROGRAMS = ["plain", "gan", "encoder", "compiled", "sb3", "lightning", "trainer", "by_hand"]
+PROGRAMS += ["compiled_function", "trainer_resumed", "lightning_gan", "broken"]
 WATCH = ["-m", "fastev", "run", "--watch", "--every", "2"]
 
 
@@ -45,15 +47,37 @@ def test_training_is_bit_identical(watched, tmp_path):
         ("sb3", "", "action_net.weight", "mlp_extractor.policy_net.1", 16 * 64, 6),
         ("lightning", "", "net.0.weight", "net.1", 4 * 3, 8),
         ("trainer", "", "transformer.wte.weight", "transformer.h.1", 2 * 4 * 8 * 8, 6),
+        ("compiled", "", "0.weight", None, None, 5),
+        ("compiled_function", "", "0.weight", None, None, 5),
     ],
 )
 def test_every_step_is_in_the_programs_run(watched, program, prefix, weight, layer, size, count):
     [run] = runs_under(watched[0] / program)
-    assert steps(run, f"{prefix}health/grad_norm_unclipped") == list(range(count))
-    for kind in ("weights", "grads"):
-        assert steps(run, f"{prefix}{kind}/{weight}") == list(range(0, count, 2))
-    sizes = [(step, one.num) for step, one in histograms(run)[f"{prefix}activations/{layer}"]]
-    assert sizes == [(step, size) for step in range(0, count, 2)]
+    first = int(program == "trainer")  # It counts from 1.
+    logged = sorted({first, *range(2, first + count, 2)})
+    assert steps(run, f"{prefix}health/loss") == list(range(first, first + count))
+    assert steps(run, f"{prefix}health/grad_norm_unclipped") == list(range(first, first + count))
+    if program == "compiled_function":  # It is found after its first pass, so step 1 is logged too.
+        logged.insert(1, 1)
+    assert steps(run, f"{prefix}grads/{weight}") == logged
+    assert steps(run, f"{prefix}weights/{weight}") == [*logged, first + count]
+    if layer:
+        sizes = [(step, one.num) for step, one in histograms(run)[f"{prefix}activations/{layer}"]]
+        assert sizes == [(step, size) for step in logged]
+
+
+def test_the_steps_of_a_resumed_trainer_and_of_a_lightning_gan(watched):
+    [run] = runs_under(watched[0] / "trainer_resumed/second")
+    assert steps(run, "health/loss") == steps(run, "train/loss") == [4, 5, 6]
+    [run] = runs_under(watched[0] / "lightning_gan")
+    assert steps(run, "health/loss") == steps(run, "loss") == list(range(6))
+
+
+def test_a_loop_that_updates_by_hand(watched):
+    found = scalars(run := watched[0] / "by_hand/run")
+    assert dict(found["health/loss"]) == pytest.approx(dict(found["loss"]))
+    assert dict(found["health/grad_norm_unclipped"]) == pytest.approx(dict(found["norm"]))
+    assert steps(run, "activations/1") == [1, 2, 4]
 
 
 def test_a_plain_loop_has_the_values_that_it_computes_itself(watched):
@@ -61,7 +85,7 @@ def test_a_plain_loop_has_the_values_that_it_computes_itself(watched):
     found = scalars(run)
     assert dict(found["health/grad_norm_unclipped"]) == pytest.approx(dict(found["norm"]))
     sums = {step: one.sum for step, one in histograms(run)["weights/0.weight"] if step}
-    assert sums == pytest.approx({step: dict(found["sum"])[step] for step in (2, 4)}, rel=1e-5)
+    assert sums == pytest.approx({n: dict(found["sum"])[n] for n in (2, 4, 5)}, rel=1e-5)
     assert steps(run, "activations/output") == [0, 2, 4]
     assert values(watched[0] / "plain/val") == {}
 
@@ -73,15 +97,12 @@ def test_each_of_a_gans_models_has_its_own_weights(watched):
         assert sizes == [(0, size), (2, size), (4, size)]
 
 
-def test_a_compiled_model_is_watched_from_its_second_step(watched):
-    assert steps(watched[0] / "compiled/run", "grads/0.weight") == [1, 2, 4]
-
-
 def test_it_prints_findings_as_they_come_and_at_the_end_where_the_run_is(watched):
     root, done = watched
     [run] = runs_under(root / "broken/runs")
-    compiled, finding, last = said(done)
-    assert "as happens under torch.compile" in compiled
+    [finding], last = [line for line in said(done) if "fastev: step" in line], said(done)[-1]
+    assert not [line for line in said(done) if re.search(r"\w=|watcher\.", line)]
+    assert any("this model is compiled" in line for line in said(done))
     assert finding.startswith("fastev: step 0: Infinity first appeared in the output of layer 3")
     assert done.stderr.index(finding) < done.stderr.index("finished step 1")
     assert last.endswith(f"fastev report {run.relative_to(root)}")
@@ -128,3 +149,52 @@ def test_it_says_when_there_was_nothing_to_watch(tmp_path):
     done = launch(*WATCH, "-m", "train", "--every", "x", cwd=tmp_path)
     assert done.stdout == "['--every', 'x'] False\n"
     assert done.stderr.startswith("fastev: --watch has watched nothing")
+
+
+def run_script(tmp_path, body, *options):
+    head = "import torch\ntorch.manual_seed(0)\nmodel = torch.nn.Linear(2, 2)\n"
+    (tmp_path / "train.py").write_text(head + textwrap.dedent(body))
+    return launch(*WATCH, *options, "train.py", cwd=tmp_path, check=False, warm=True)
+
+
+NAN = """
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model(-torch.ones(2)).log().sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("checks", "count"), [("nonfinite,spike", 1), ("-nonfinite", 0), ("none", 0)]
+)
+def test_the_run_and_the_checks_can_be_chosen(tmp_path, checks, count):
+    done = run_script(
+        tmp_path, NAN.replace("log()", "sub(9).sqrt()"), "--logdir=my run", "--checks", checks
+    )
+    assert runs_under(tmp_path) == [tmp_path / "my run"]
+    assert len(said(done)) == count + 1 and said(done)[-1].endswith("fastev report 'my run'")
+
+
+def test_an_unknown_kind_is_refused(tmp_path):
+    done = run_script(tmp_path, NAN, "--checks", "nan")
+    assert done.returncode == 2 and "--checks: 'nan' is none of" in done.stderr
+
+
+def test_a_script_that_dies_in_its_first_step_has_a_report(tmp_path):
+    done = run_script(tmp_path, NAN.replace(".backward()", ".item() / 0"))
+    [run] = runs_under(tmp_path)
+    assert done.returncode == 1 and said(done)[-1].endswith(str(run.relative_to(tmp_path)))
+    assert "Nothing to check" in launch("-m", "fastev", "report", run, cwd=tmp_path).stdout
+
+
+def test_it_says_early_that_no_module_is_trained(tmp_path):
+    body = """
+        import sys
+        weight = torch.ones(2, requires_grad=True)
+        for step in range(40):
+            print("step", step, file=sys.stderr)
+            weight.sum().backward()
+    """
+    done = run_script(tmp_path, body)
+    [line] = said(done)
+    assert done.stderr.index(line) < done.stderr.index("step 32")

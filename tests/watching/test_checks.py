@@ -190,7 +190,7 @@ def test_a_compiled_model_gets_the_gradient_checks(writer, run, recwarn):
     assert len(graphs) == len(said(recwarn)) == 1
     [finding] = watcher.findings
     assert (finding.kind, finding.step) == ("nonfinite", 18)
-    assert "forward pass was not checked" in finding.message
+    assert "The model's output was finite but the loss was not" in finding.message
     assert len(scalars(run)[UNCLIPPED]) == 20
 
 

@@ -1,11 +1,9 @@
 """One tag holds one history, or a warning says how to keep two apart."""
 
 import pytest
-import torch
 from torch import nn
 
 import fastev
-from tests.readers import eventually
 from tests.watching.models import batch, hook_count, mlp, names, said, sgd, steps, train
 
 
@@ -25,7 +23,9 @@ def test_a_cell_that_is_run_again_replaces_its_watcher(tmp_path, writers, auto):
         writer.close()
     assert hook_count(model, optimizer) == 0
     runs = sorted(tmp_path.iterdir())
-    assert [step for run in runs for step in steps(run)["activations/1"]] == [0, 5] * 3
+    assert [step for run in runs for step in steps(run)["activations/1"]] == (
+        [0, 5] * 3 if "elsewhere" in writers else [0, 5, 7, 10, 14, 15, 20]
+    )
 
 
 def test_watchers_that_differ_work_side_by_side(writer, run, tmp_path):
@@ -100,36 +100,6 @@ def test_a_child_that_is_called_output(writer, run):
         watcher.step()
     writer.close()
     assert names(run, "activations") == {"output", "(output)"}
-
-
-def session(run, state=None, **options):
-    model = mlp()
-    optimizer = torch.optim.Adam(model.parameters())
-    if state:
-        optimizer.load_state_dict(state)
-    with (
-        fastev.SummaryWriter(run) as writer,
-        fastev.watch(model, writer, every=2, **{"optimizer": optimizer, **options}),
-    ):
-        train(model, optimizer, 4)
-    return optimizer.state_dict()
-
-
-@pytest.mark.parametrize("options", [{}, {"optimizer": "auto"}])
-def test_resuming_without_a_step(run, recwarn, options):
-    session(run, session(run), **options)
-    eventually(lambda: said(recwarn))
-    [warning] = said(recwarn)
-    assert "step=" in warning
-
-
-def test_resuming_properly_or_elsewhere_and_beginning_again(run, tmp_path):
-    state = session(run)
-    session(run, state, step=4)
-    session(tmp_path / "elsewhere", state)
-    session(run, state, prefix="tuned")
-    assert steps(run)["weights/0.bias"] == [0, 2, 4, 4, 6, 8]  # Each ends with its final weights.
-    session(run)
 
 
 def test_steps_that_go_back(writer, recwarn):

@@ -162,6 +162,7 @@ class Nonfinite(Check):
 
     def _in_forward(self, record: StepRecord, call: Call) -> Finding:
         if call.input_norm is None or math.isfinite(call.input_norm):
+            unseen = "" if record.whole else " Its layers were not checked."
             checked = "" if call.input_norm is None else ", whose input was finite"
             return self.finding(
                 record.step,
@@ -169,7 +170,7 @@ class Nonfinite(Check):
                 f"{_what(call.norm)} first appeared in the output of "
                 f"{_named(record, call)}{checked}. Look there for an overflow, a division by 0, "
                 "the log or root of a number that is not positive, or a softmax over a row that "
-                "is all masked.",
+                f"is all masked.{unseen}",
             )
         at = next(at for at, one in enumerate(record.calls) if one is call)
         parent = call.layer.rpartition(".")[0]
@@ -192,18 +193,24 @@ class Nonfinite(Check):
         broken.sort(key=lambda name: order.get(record.parameters[name].layer, -1))
         nearest = broken[-1] if broken else max(record.grads, key=record.grads.__getitem__)
         module = record.parameters[nearest].module
-        forward = "The forward pass was finite" if record.calls and record.whole else ""
+        if not record.calls:
+            advice = "The forward pass was not checked, so it may have begun there."
+        else:
+            seen = "The forward pass" if record.whole else "The model's output"
+            if record.loss is None:
+                advice = f"{seen} was finite, so look between that layer and the loss."
+            elif math.isfinite(record.loss):
+                advice = (
+                    f"{seen} was finite, and so was the loss. Look between that layer and the loss "
+                    "for a root, norm or `where` whose derivative is not finite."
+                )
+            else:
+                advice = f"{seen} was finite but the loss was not, so look at it and its targets."
         return self.finding(
             record.step,
             [module, nearest],
             f"{_what(record.grads[nearest])} first appeared in {len(broken)} of "
-            f"{len(record.grads)} gradients, nearest the loss in {nearest}. "
-            + (
-                f"{forward}, so look between that layer and the loss: at the loss and its targets, "
-                "or for a root, norm or `where` whose derivative is not finite."
-                if forward
-                else "The forward pass was not checked, so it may have begun there."
-            ),
+            f"{len(record.grads)} gradients, nearest the loss in {nearest}. {advice}",
             broken=len(broken),
             gradients=len(record.grads),
         )

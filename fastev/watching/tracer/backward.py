@@ -45,13 +45,13 @@ class BackwardPasses:
             index.refresh()
             leaf = index.is_sharded or first_leaf(nodes, is_ours)
         if leaf is False:
-            self._emit("pre_backward", Backward(False))
+            self._emit("pre_backward", Backward(False, accumulates))
             return None
         [root, *others] = roots
         is_number = isinstance(root, torch.Tensor) and root.numel() == 1 and not is_partial(root)
         loss = (root, grads[0]) if is_number and not (others or root.is_complex()) else None
         cleared = bool(self._witness and self._state(self._witness[0]) != self._witness)
-        self._emit("pre_backward", Backward(True, loss, cleared))
+        self._emit("pre_backward", Backward(True, True, loss, cleared))
         return [None if leaf is True else index.place_of[index.name_of[id(leaf)]]]
 
     def _after(self, place: int | None) -> None:

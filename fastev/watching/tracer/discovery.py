@@ -59,6 +59,9 @@ class Discovery:
         while _handles and not (_listeners or _earlier):
             _handles.pop().remove()
 
+    def has_company(self) -> bool:
+        return len(_listeners) > 1
+
     def is_followed_elsewhere(self, optimizer: Optimizer) -> bool:
         everyone = _listeners.values()
         return any(one.discovers or optimizer in one._optimizers.followed for one in everyone)

@@ -28,7 +28,7 @@ from torch import nn
 from fastev import torch_internals
 from fastev.checks import events
 from fastev.checks.events import Events, ModuleInfo, Pass
-from fastev.torch_internals import callers, first_arguments, in_transform, recomputing
+from fastev.torch_internals import callers, first_arguments, in_transform, recomputing, unobserved
 from fastev.watching.model_index import COMPILED, ModelIndex
 from fastev.watching.tracer.eager import Eager
 from fastev.watching.tracer.graph import GraphReader
@@ -84,16 +84,25 @@ class Forward:
         self._thread, self._eager = _Thread(), Eager()
         self._hooked: Any = None
         self._forwards: dict[Any, dict[int, ModuleInfo]] | None = None
+        self._is_compiled = False  # The model as a whole.
         self._runs_compiled: bool | None = None  # A model may be compiled after `watch` is called.
 
     def attach(self, wanted: int) -> None:
         """Have the hooks that are wanted, and no others."""
-        modules = self._index.modules
-        layout = wanted & (events.LAYERS | events.MODULES | events.UNFUSED), modules
+        modules, root = self._index.modules, self._index.root()
+        most = len(modules)
+        if (
+            self._index.why_no_passes and not wanted & events.MODULES
+        ):  # Only around what is compiled.
+            is_eager = root is not None and not torch_internals.any_compiled([root])
+            most = int(is_eager and not (self._is_compiled or self.hooks.plain.traced))
+        if root is not None:
+            torch_internals.hear_compiled_calls(root)
+        layout = (wanted & (events.LAYERS | events.MODULES | events.UNFUSED), most), modules
         if self._hooked is None or layout[0] != self._hooked[0] or modules is not self._hooked[1]:
             self._hooked = self._forwards = None
             self.hooks.remove()
-            for reference, info, fused in modules if wanted else ():
+            for reference, info, fused in modules[:most] if wanted else ():
                 if (module := reference()) is not None:
                     layer = fused() if fused and not wanted & events.UNFUSED else None
                     self._hook(module, info, layer, bool(wanted & events.MODULES))
@@ -109,6 +118,21 @@ class Forward:
             self._eager.hold()
         else:
             self._eager.release()
+
+    def compiled_called(self, module: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+        """No hook runs inside, so this call stands for the model's own."""
+        if module is not self._index.root() or not self._index.modules or recomputing():
+            return None
+        self._index.why_no_passes, self._is_compiled = COMPILED, True
+        if self._eager.is_held() or not self.wanted:
+            return None
+        try:
+            self.attach(events.LAYERS)
+        except Exception as error:
+            self._failed(error)
+        info = self._index.modules[0][1]
+        unobserved(self._enter, info, False, module, args)
+        return functools.partial(unobserved, self._leave, info, module, args, kwargs)
 
     def doubt(self) -> None:
         """No pass was seen, so look again for compiled code around the model."""

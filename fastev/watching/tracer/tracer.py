@@ -17,6 +17,7 @@ from fastev.watching.model_index import COMPILED, ModelIndex
 from fastev.watching.tracer.backward import BackwardPasses
 from fastev.watching.tracer.discovery import Discovery
 from fastev.watching.tracer.forward import Forward
+from fastev.watching.tracer.hand_updates import HandUpdates
 from fastev.watching.tracer.optimizers import Optimizers
 from fastev.watching.tracer.steps import Steps
 
@@ -47,6 +48,8 @@ class Tracer:
             (torch_internals.clipping, backward),
             (torch_internals.scaling, self.optimizers),
             (torch_internals.packing, self),
+            (torch_internals.compiled_calls, self.forward),
+            (torch_internals.compiling, self.forward),
         ]
 
     def start(self, named: list[Optimizer], discovers: bool) -> None:
@@ -60,6 +63,9 @@ class Tracer:
         for patch, listener in self._patches:
             patch.listen(listener)
         self.discovery.start(discovers)
+        if self.steps.provisional:
+            by_hand = HandUpdates(self._index, self.steps, self.optimizers, self.refresh)
+            self.events.subscribe([by_hand])
         self.refresh()
 
     def count_by_hand(self) -> None:
@@ -98,6 +104,9 @@ class Tracer:
             self.events.emit("prepare")
         if forward.hooks.plain.traced:
             index.why_no_passes = COMPILED
+        if index.why_no_passes not in ("", COMPILED):  # This torch cannot take our hooks.
+            self.events.wanted()
+            return
         wanted = self.events.wanted()
         if in_step and (forward.wanted & events.MODULES or not wanted & events.MODULES):
             return
@@ -116,7 +125,7 @@ class Tracer:
         """What is launched now would enter the graph, and nothing of ours would read it."""
         if not cuda.is_capturing(self._index.device):
             return False
-        if not self._boundary.warn_once.has_said(CAPTURED):
+        if not self._boundary.has_said(CAPTURED):
             message = f"watch logs and checks nothing of steps that are replayed: {CAPTURED}"
             self._boundary.warn_once(message, CAPTURED)
             self.events.emit("unseen", CAPTURED)

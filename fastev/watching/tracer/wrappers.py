@@ -79,11 +79,5 @@ def tensors_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return (one for group in getattr(optimizer, "param_groups", ()) for one in group["params"])
 
 
-def has_stepped(optimizer: Optimizer) -> bool:
-    """As far as its state shows. Some optimizers have state from the start, with a count of 0."""
-    states = (one for one in optimizer.state.values() if isinstance(one, dict) and one)
-    return bool(next(states, {"step": 0}).get("step", 1))
-
-
 def _may_step(value: object) -> bool:
     return hasattr(type(value), "step") and hasattr(value, "zero_grad")

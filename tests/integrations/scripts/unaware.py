@@ -82,6 +82,60 @@ def compiled():
     return [model]
 
 
+def compiled_function():
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    loss = torch.compile(lambda x: model(x).square().mean(), backend="aot_eager", fullgraph=True)
+    with SummaryWriter("run"):
+        for _ in range(5):
+            descend(optimizer, loss(torch.randn(6, 4)))
+    return [model]
+
+
+def by_hand():
+    model = mlp()
+    with SummaryWriter("run") as writer:
+        for step in range(5):
+            model.zero_grad()
+            (loss := model(torch.randn(6, 4)).square().mean()).backward()
+            writer.add_scalar("norm", nn.utils.clip_grad_norm_(model.parameters(), 0.01), step)
+            writer.add_scalar("loss", loss, step)
+            for parameter in model.parameters():
+                parameter.data.add_(parameter.grad, alpha=-0.1)
+    return [model]
+
+
+def trainer_resumed():
+    from trainer_runs import gpt, trainer
+
+    trainer(gpt(), "first", save_steps=3, save_strategy="steps").train()
+    trainer(model := gpt(), "second").train(resume_from_checkpoint="first/checkpoint-3")
+    return [model]
+
+
+def lightning_gan():
+    import lightning.pytorch as pl
+
+    class GAN(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.maker, self.critic, self.automatic_optimization = mlp(4, 4), mlp(), False
+
+        def configure_optimizers(self):
+            return [torch.optim.Adam(one.parameters()) for one in (self.critic, self.maker)]
+
+        def training_step(self, x):
+            for sign, optimizer in zip((1, -1), self.optimizers(), strict=True):
+                optimizer.zero_grad()
+                self.manual_backward(loss := sign * self.critic(self.maker(x)).mean())
+                optimizer.step()
+            self.log("loss", loss)
+
+    options = {"enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 1}
+    pl.Trainer(max_epochs=1, **options).fit(gan := GAN(), list(torch.randn(6, 1, 5, 4).unbind()))
+    return [gan]
+
+
 def sb3():
     from stable_baselines3 import PPO
 
