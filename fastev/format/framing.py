@@ -20,7 +20,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastev._proto.wire_pb2 import Event
 from fastev.format.records import TIME_KEY, crc32c, length_field, masked
 from fastev.inputs.arrays import Array
 
@@ -168,13 +167,6 @@ class Splitter:
         [length] = _u64(header)
         footer = offset + HEADER + length
         return header == length_field(length) and (end <= footer or footer + FOOTER > self._size)
-
-
-def events_in(data: bytes) -> Iterator[Event]:
-    """Those of the sound records, one by one."""
-    for block in Splitter(lambda offset, count: data[offset : offset + count], len(data)):
-        for start, end in zip(block.starts, block.ends, strict=True):
-            yield Event.FromString(block.data[start:end])
 
 
 def _likely_records(data: bytes, size: int) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ import enum
 import functools
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Literal
@@ -154,7 +155,7 @@ class Watcher:
         self._session, self._group, self._owns_writer = session, group, owns_writer
         self._closed = self._replaced = self._at_exit = False
         self._takes_steps = session.tracer.steps.provisional
-        self._pid = os.getpid()
+        self._pid, self._thread = os.getpid(), threading.get_ident()
         alike = [one._turn for one in beside if one._group is group]
         self._turn: int = max(alike, default=0) + 1  # The same on each rank of the group.
         # It is called while the model's parts are still there, so their weights can be logged.
@@ -235,8 +236,9 @@ class Watcher:
         """The model is gone, or the program ends, and nobody has closed the watcher."""
         if not (self._closed or sys.is_finalizing()) and self._pid == os.getpid():
             trained = self._session.omissions.has_seen_training()
+            final = self._at_exit or threading.get_ident() == self._thread  # MPS takes no other.
             crashed = self._at_exit and hasattr(sys, "last_value")
-            self._close(trained and not crashed, final=True, everywhere=self._at_exit)
+            self._close(trained and not crashed, final=final, everywhere=self._at_exit)
 
     def _yields_to(self, options: Options, writer: SummaryWriter | None, group: Any) -> bool:
         own = self._session.outlet

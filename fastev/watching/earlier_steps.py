@@ -17,7 +17,7 @@ from fastev.watching.model_index import ModelIndex
 from fastev.writer import SummaryWriter
 
 _PATIENCE_SECONDS, _MOST_WEIGHTS = 10.0, 64
-_SAME, _ALIGNED = 1e-5, 0.7
+_SAME, _ALIGNED, _FURTHER = 1e-5, 0.7, 4
 
 
 class EarlierSteps:
@@ -41,34 +41,32 @@ class EarlierSteps:
         """The logged step that the weights are nearest, and the step after the last one.
 
         Both are 0 if training begins anew. Weights are taken to be resumed if their sizes have
-        moved from the first that were logged in the direction of some later ones.
+        moved from the first that were logged in the direction of some later ones, and not far past.
         """
         scalars, index = self._run.scalars, self._index
         ends = [int(scalars[tag].steps.max()) + 1 for tag in self._steps if tag in scalars]
         if not ends:
             return 0, 0
         named = dict(zip(index.names, index.weights(), strict=True))
-        pairs = [
-            (scalars[tag], named[name].detach().double().square().mean().sqrt().item())
-            for name, tag in self._tags.items()
-            if tag in scalars and named.get(name) is not None and is_plain(named[name])
-        ]
-        pairs = [pair for pair in pairs if np.array_equal(pair[0].steps, pairs[0][0].steps)]
-        if not pairs:
+        names = [name for name, tag in self._tags.items() if tag in scalars]
+        names = [name for name in names if named.get(name) is not None and is_plain(named[name])]
+        if not names:
             return max(ends), max(ends)
-        logged = np.array([series.values for series, _ in pairs], np.float64).T
-        now, later = (
-            _moves(np.array([size for _, size in pairs]), logged[0]),
-            _moves(logged, logged[0]),
-        )
+        steps = scalars[self._tags[names[0]]].steps
+        names = [name for name in names if np.array_equal(scalars[self._tags[name]].steps, steps)]
+        logged = np.array([scalars[self._tags[name]].values for name in names], np.float64).T
+        sizes = [named[name].detach().float().square().mean().sqrt().item() for name in names]
+        # Another seed moves a small tensor's size further, so each move is set against that.
+        noise = np.array([named[name].numel() for name in names]) ** -0.5
+        now, later = (_moves(one, logged[0]) / noise for one in (np.array(sizes), logged))
         lengths = np.linalg.norm(later, axis=1)
         if lengths.any():
             cosines = later[lengths > 0] @ now / lengths[lengths > 0] / (np.linalg.norm(now) or 1)
-            resumed = cosines.max() > _ALIGNED
+            resumed = cosines.max() > _ALIGNED and np.linalg.norm(now) < _FURTHER * lengths.max()
         else:  # What began as a constant, such as a norm's gain, tells best.
             constant = np.isin(logged[0], (0, 1))
             resumed = now[constant].any() if constant.any() else now.any()
-        nearest = pairs[0][0].steps[np.linalg.norm(later - now, axis=1).argmin()]
+        nearest = steps[np.linalg.norm(later - now, axis=1).argmin()]
         return (int(nearest), max(ends)) if resumed else (0, 0)
 
     def _read(self, writer: SummaryWriter) -> None:

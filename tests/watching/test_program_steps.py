@@ -9,7 +9,7 @@ from torch import nn
 import fastev
 from fastev.cli.report_text import as_text
 from fastev.report.contents import Contents
-from tests.readers import accumulator, scalars
+from tests.readers import scalars
 from tests.watching.models import assert_holds, batch, logged, mlp, said, sgd, steps, train
 from tests.watching.planted import Residual, adam, brief, loss_of
 
@@ -41,8 +41,11 @@ def job(
 
 
 def shown(run, tag="health/grad_norm_unclipped"):
-    """As TensorBoard's loader has them, after its purges."""
-    return [event.step for event in accumulator(run, purge=True).Scalars(tag)]
+    """In TensorBoard, a point erases the tag's earlier ones at its step and after."""
+    kept = []
+    for step, _ in scalars(run)[tag]:
+        kept = [*(earlier for earlier in kept if earlier < step), step]
+    return kept
 
 
 @pytest.mark.parametrize(
@@ -162,8 +165,10 @@ def test_a_compiled_model_is_checked_from_step_0(writer, recwarn, way, order, fa
     watcher = order == "after" and fastev.watch(model, writer, activations=False)
     if way == "wrapper":
         call = torch.compile(model, backend="eager", fullgraph=True)
+    elif way == "in place":
+        model.compile(backend="eager", fullgraph=True)
     else:
-        (model if way == "in place" else model.body).compile(backend="eager", fullgraph=True)
+        model.body = torch.compile(model.body, backend="eager", fullgraph=True)
     with watcher or fastev.watch(model, writer, activations=False) as watcher:
         x = batch().log() if fault == "input" else batch()
         output = call(x, torch.full((5, 2), fault == "output"))

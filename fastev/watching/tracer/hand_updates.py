@@ -21,7 +21,7 @@ from fastev.watching.tracer.optimizers import Optimizers
 from fastev.watching.tracer.steps import Steps
 from fastev.watching.tracer.wrappers import tensors_of
 
-_WEIGHTS, _VALUES = 8, 64
+_WEIGHTS, _VALUES, _MOST_PASSES = 8, 64, 64
 
 
 class HandUpdates(Subscriber):
@@ -43,17 +43,19 @@ class HandUpdates(Subscriber):
         if not self._applies():
             return
         self._passes += 1
-        if self._per_step and not self._passes % self._per_step:
-            self._optimizers.step_by_hand()
-        elif self._passes == 1:
-            self._possible = not self._steps.count and not self._has_optimizer()
-            if self._possible:
-                self._before = self._some_values()
-                self._steps.join(None)
-                self._steps.advance("start", update := self._optimizers.whole_model())
-                self._steps.advance("ready", update)
-                self._steps.advance("done", Update(None, (), ()))
-                self._moved(waiting=True)
+        if self._per_step:
+            if not self._passes % self._per_step:
+                self._optimizers.step_by_hand()
+            return
+        if self._passes == 1 and (self._steps.count or self._has_optimizer()):
+            self._possible = False
+        elif self._passes <= _MOST_PASSES:  # Each takes the place of the one before.
+            self._before = self._before or self._some_values()
+            self._steps.join(None)
+            self._steps.advance("start", update := self._optimizers.whole_model())
+            self._steps.advance("ready", update)
+            self._steps.advance("done", Update(None, (), ()))
+            self._moved(waiting=True)
 
     def _applies(self) -> bool:
         self._possible &= self._steps.provisional and not self._optimizers.followed

@@ -132,7 +132,9 @@ def lightning_gan():
             self.log("loss", loss)
 
     options = {"enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 1}
-    pl.Trainer(max_epochs=1, **options).fit(gan := GAN(), list(torch.randn(6, 1, 5, 4).unbind()))
+    pl.Trainer(max_epochs=1, **options).fit(
+        gan := GAN(), torch.utils.data.DataLoader(torch.randn(6, 4))
+    )
     return [gan]
 
 
