@@ -44,7 +44,7 @@ def count_together(values: Sequence[HostValues]) -> list[Histogram]:
 
 
 def tally_together(flats: list[Array]) -> Iterator[tuple[list[int], list[int], Tallies]]:
-    """A few of these flat arrays at a time: their places in the list, sizes and tallies."""
+    """For each dtype among these flat arrays: their places in the list, sizes and tallies."""
     alike: dict[np.dtype[Any], list[int]] = collections.defaultdict(list)
     for place, flat in enumerate(flats):
         alike[flat.dtype].append(place)
@@ -52,13 +52,13 @@ def tally_together(flats: list[Array]) -> Iterator[tuple[list[int], list[int], T
         arrays = [flats[place] for place in places]
         sizes = [array.size for array in arrays]
         bounds = np.array([0, *itertools.accumulate(sizes)], np.int64)
-        first = 0
+        first, parts = 0, []
         while first < len(arrays):
             end = int(bounds.searchsorted(bounds[first] + _VALUES_AT_ONCE, "right")) - 1
             with np.errstate(all="ignore"):
                 joined = np.concatenate(
                     arrays[first:end], dtype=float_type(arrays[0]), casting="unsafe"
                 )
-            tallies = cpu.kernel().tally_spans(joined, bounds[first : end + 1] - bounds[first])
-            yield places[first:end], sizes[first:end], tallies
+            parts.append(cpu.kernel().tally_spans(joined, bounds[first : end + 1] - bounds[first]))
             first = end
+        yield places, sizes, Tallies(*map(np.concatenate, zip(*parts, strict=True)))

@@ -34,8 +34,13 @@ def spread(
     return run_together(run, count)
 
 
+def is_flat(data: Array, dtype: np.dtype[Any]) -> bool:
+    """Whether its memory is one aligned run of values of `dtype`."""
+    return data.dtype == dtype and data.flags.forc and data.flags.aligned
+
+
 def _chunks(data: Array, dtype: np.dtype[Any], start: int, stop: int, size: int) -> Iterator[Array]:
-    if data.dtype == dtype and data.flags.forc and data.flags.aligned:
+    if is_flat(data, dtype):
         flat = data.ravel("K")
         for at in range(start, stop, size):
             yield flat[at : min(at + size, stop)]

@@ -23,7 +23,9 @@ def compiled(processor: str) -> dict[str, bytes]:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     target = binding.Target.from_triple(binding.get_process_triple())
-    machine = target.create_target_machine(processor, opt=3, jit=True)
+    # On Intel's cores, adding 1 to memory is one operation fewer than `inc`.
+    features = "+slow-incdec" if processor.startswith("x86") else ""
+    machine = target.create_target_machine(processor, features, opt=3, jit=True)
     code = {}
     for name, source in jit_source.functions().items():
         module = binding.parse_assembly(source)

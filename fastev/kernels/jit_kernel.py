@@ -5,23 +5,25 @@ from __future__ import annotations
 import ctypes
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from fastev.histogram.edges import DEFAULT, Edges
-from fastev.histogram.table import LANE_STRIDE, LANES, slot_table
-from fastev.histogram.tallies import Tallies
+from fastev.histogram.table import LANE_STRIDE, LANES, SLOTS, slot_table
+from fastev.histogram.tallies import NO_STATISTICS, Tallies
 from fastev.histogram.value import Histogram
 from fastev.inputs.arrays import Array, HostValues
 from fastev.kernels import numpy_kernel
-from fastev.kernels.chunks import spread
+from fastev.kernels.chunks import is_flat, spread
 from fastev.kernels.jit_loader import function
+from fastev.runtime.threads import cores_to_use, run_together
 
 _CHUNK = 1 << 20
 _CHUNKS_PER_ROW = 64  # Far fewer than would overflow its 32-bit counts.
-_PER_THREAD = 3 << 17  # Fewer are counted before a helper gets a core from torch's threads.
+_SPAN = 1 << 16
+_PER_THREAD = 1 << 17
 _PATTERNS_PER_THREAD, _SQUARES_PER_THREAD = 1 << 20, 1 << 21
 
 
@@ -32,7 +34,7 @@ class JitKernel:
         def functions(name: str, arguments: int, *dtypes: str) -> dict[np.dtype[Any], Any]:
             return {np.dtype(one): function(code[f"{name}_{one}"], arguments) for one in dtypes}
 
-        self._scan = functions("scan", 7, "float32", "float64")
+        self._scan = functions("scan", 10, "float32", "float64")
         self._squares = functions("squares", 3, "float32", "float64")
         self._patterns = functions("patterns", 4, "uint8", "uint16")
 
@@ -47,15 +49,21 @@ class JitKernel:
                 tally = functools.reduce(operator.add, tallies)
                 return numpy_kernel.fold_patterns(tally, table, edges)
             data = table.take(data.ravel("K"))
-        if edges is not DEFAULT:
+        if edges is not DEFAULT or not data.size:
             return numpy_kernel.count(HostValues(data), edges)
-        parts = spread(self._by_table, data, numpy_kernel.float_type(data), _PER_THREAD, _CHUNK)
-        return functools.reduce(operator.add, parts)
+        dtype = numpy_kernel.float_type(data)
+        if is_flat(data, dtype):
+            return self._by_spans(data.ravel("K"))
+
+        def converted(chunks: Iterable[Array]) -> Histogram:
+            return functools.reduce(operator.add, map(self._by_spans, chunks))
+
+        return functools.reduce(operator.add, spread(converted, data, dtype, _CHUNK // 2, _CHUNK))
 
     def tally_spans(self, joined: Array, bounds: Array) -> Tallies:
         """Of each span between `bounds`."""
         found = Tallies.of_nothing(len(bounds) - 1)
-        self._add_spans(joined, bounds, found)
+        self._scanner(joined, bounds, found, SLOTS)(0)
         return found
 
     def sum_squares(self, values: HostValues) -> float:
@@ -66,17 +74,37 @@ class JitKernel:
         dtype = numpy_kernel.float_type(data)
         return sum(spread(self._sum_squares, data, dtype, _SQUARES_PER_THREAD, _CHUNK))
 
-    def _add_spans(self, values: Array, bounds: Array, found: Tallies) -> None:
-        lanes, addend = np.zeros(LANES * LANE_STRIDE, np.uint32), slot_table(values.dtype).addend
-        first, places, *rest = (one.ctypes.data for one in (values, bounds, addend, lanes, *found))
-        self._scan[values.dtype](first, places, len(bounds) - 1, *rest)
+    def _by_spans(self, flat: Array) -> Histogram:
+        """Each thread takes spans until none is left, so one that starts late holds nobody up."""
+        bounds = np.arange(0, flat.size + _SPAN, _SPAN, np.int64)
+        bounds[-1] = flat.size
+        threads = min(cores_to_use(), flat.size // _PER_THREAD) if flat.size >= _PER_THREAD else 1
+        slots, statistics = (
+            np.zeros((threads, SLOTS), np.int64),
+            NO_STATISTICS.repeat(len(bounds) - 1, 0),
+        )
+        run_together(self._scanner(flat, bounds, Tallies(slots, statistics), 0), threads)
+        lows, highs, totals, squares = statistics.T.tolist()
+        whole = np.array([[min(lows), max(highs), sum(totals), sum(squares)]])
+        return Tallies(np.add.reduce(slots, keepdims=True), whole).histograms([flat.size])[0]
 
-    def _by_table(self, chunks: Iterable[Array]) -> Histogram:
-        found, size = Tallies.of_nothing(1), 0
-        for chunk in chunks:
-            self._add_spans(chunk, np.array([0, chunk.size], np.int64), found)
-            size += chunk.size
-        return found.histograms([size])[0]
+    def _scanner(
+        self, values: Array, bounds: Array, found: Tallies, stride: int
+    ) -> Callable[[int], None]:
+        """What each thread calls with its first row of slots. It keeps all the arrays alive."""
+        shift, addend, _ = slot_table(values.dtype)
+        following = ctypes.c_int64()
+
+        def scan(row: int) -> None:
+            lanes, spans = np.zeros(LANES * LANE_STRIDE, np.uint32), len(bounds) - 1
+            self._scan[values.dtype](
+                *(values.ctypes.data, bounds.ctypes.data, spans),
+                *(ctypes.addressof(following), addend.ctypes.data, int(shift)),
+                *(found.statistics.ctypes.data, lanes.ctypes.data),
+                *(found.slots[row].ctypes.data, stride),
+            )
+
+        return scan
 
     def _sum_squares(self, chunks: Iterable[Array]) -> float:
         total = ctypes.c_double()

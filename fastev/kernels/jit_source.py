@@ -10,13 +10,13 @@ The code calls nothing and has no constants in memory, so it runs without the GI
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
 
-from fastev.histogram.table import LANE_STRIDE, LANES, MANTISSA_BITS, SLOTS
+from fastev.histogram.table import LANE_STRIDE, LANES, SLOTS
 
 Value: TypeAlias = Any  # What an instruction gives.
 
@@ -81,9 +81,16 @@ class _Function(ir.IRBuilder):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def loop(
-        self, start: Value, stop: Value, step: int = 1, carried: list[Value] | None = None
+        self,
+        start: Value,
+        stop: Value,
+        step: int | Callable[[], Value] = 1,
+        carried: list[Value] | None = None,
     ) -> Iterator[Value]:
-        """`for _ in range(start, stop, step)`. The block may change the values in `carried`."""
+        """`for _ in range(start, stop, step)`, or with each next index from the function `step`.
+
+        The block may change the values in `carried`.
+        """
         carried = [] if carried is None else carried
         before, initial = self.block, [start, *carried]
         head, body, after = (self.append_basic_block() for _ in range(3))
@@ -94,7 +101,7 @@ class _Function(ir.IRBuilder):  # type: ignore[misc]
         self.position_at_end(body)
         carried[:] = current
         yield index
-        following = [self.add(index, _I64(step)), *carried]
+        following = [step() if callable(step) else self.add(index, _I64(step)), *carried]
         for value, first, then in zip(merged, initial, following, strict=True):
             value.add_incoming(first, before)
             value.add_incoming(then, self.block)
@@ -104,24 +111,31 @@ class _Function(ir.IRBuilder):  # type: ignore[misc]
 
 
 class _Scan(_Function):
-    """`scan(values, bounds, spans, addend, lanes, tallies, statistics)`
+    """`scan(values, bounds, spans, next, addend, shift, statistics, lanes, tallies, stride)`
 
-    Adds each span between `bounds` to its row of `tallies` and of `statistics`. `lanes` is scratch
-    that must be all zeros, and is left so. A span has fewer than 2**32 values.
+    Adds each span between `bounds` to its row of `statistics`, and to a row of `tallies`, which are
+    `stride` apart. It takes spans by counting up `next[0]`, so threads that share it share the
+    work. `lanes` is scratch of zeros. A span has fewer than 2**32 values.
+
+    `shift` is an argument since x86 shifts by a register without overwriting the operand.
     """
 
     def __init__(self, dtype: str) -> None:
-        info, real = np.finfo(dtype), _REALS[dtype]
-        bits = ir.IntType(info.bits)
-        super().__init__(f"scan_{dtype}", real, _I64, None, bits, _I32, _I64, _DOUBLE)
-        self._values, bounds, spans, self._addend, self._lanes, tallies, statistics = (
-            self.function.args
+        real, bits = _REALS[dtype], ir.IntType(np.finfo(dtype).bits)
+        super().__init__(
+            f"scan_{dtype}", real, _I64, None, _I64, bits, None, _DOUBLE, _I32, _I64, None
         )
+        self._values, bounds, spans, following, *rest = self.function.args
+        self._addend, shift, statistics, self._lanes, tallies, stride = rest
         self._bits = self.bitcast(self._values, bits.as_pointer())
-        self._shift = bits(info.nmant - MANTISSA_BITS)
-        with self.loop(_I64(0), spans) as span:
+        self._shift = self.trunc(shift, bits)
+
+        def take() -> Value:
+            return self.atomic_rmw("add", following, _I64(1), "monotonic")
+
+        with self.loop(take(), spans, take) as span:
             start, stop = self.read(bounds, span), self.read(bounds, span, 1)
-            tally = self.place(tallies, self.mul(span, _I64(SLOTS)))
+            tally = self.place(tallies, self.mul(span, stride))
             row = [self.place(statistics, self.mul(span, _I64(4)), i) for i in range(4)]
             size = self.sub(stop, start)
             laned = self.icmp_signed(">=", size, _I64(_LANED_FROM))

@@ -20,7 +20,7 @@ writer, or is a built-in container that changes by one call at a time. This is a
     Encoder.phase            the encoder                       callers
     Job.total_after          its caller, before it is queued   the encoder
     Job.prepare              the one helper that drew it (*)   the encoder, afterwards
-    Job.batch                the encoder, once it is queued    the encoder
+    Job.batched              the encoder                       the encoder
     Job.tapped               the encoder puts                  the caller that waits for it
     Tap.is_open, wants_all   anyone, only ever to True         callers, the encoder
     Tap.late                 the encoder appends, callers pop  callers

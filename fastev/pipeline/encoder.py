@@ -176,7 +176,7 @@ class Encoder:
             self._hand_over()  # They must not wait for a long job.
         records, assets = [], []
         try:
-            if job.batch:
+            if job.batch and not job.batched:
                 run_batch(job, self.queue)
             if job.prepare:
                 prepare_together(job, self.queue)

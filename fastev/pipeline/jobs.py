@@ -43,6 +43,7 @@ class Job:
     prepare: Callable[[], object] | None = None
     # Does a part of `build` early, for many jobs at once. It gets the `build` of each.
     batch: Callable[[list[Any]], object] | None = None
+    batched: bool = dataclasses.field(default=False, init=False)  # `batch` has been called for it.
     unhurried: bool = False  # Its caller does not wait for it, even for an open `Tap`.
     # Where its records go for the caller who waits to hand them to a `Tap`.
     tapped: SimpleQueue[bytes] | None = dataclasses.field(default=None, init=False)
@@ -66,8 +67,8 @@ def run_batch(first: Job, queue: collections.deque[Any]) -> None:
     batch, builds = first.batch, []
     assert batch is not None
     for item in [first, *_following(queue)]:
-        if isinstance(item, Job) and item.batch is batch:
-            item.batch = None
+        if isinstance(item, Job) and item.batch is batch and not item.batched:
+            item.batched = True
             builds.append(item.build)
             if len(builds) == _BATCH:
                 break
@@ -82,14 +83,16 @@ def _following(queue: collections.deque[Any]) -> list[Any]:
 def prepare_together(first: Job, queue: collections.deque[Any]) -> None:
     """Prepare `first` and the next jobs in the queue side by side.
 
-    A core for each tensor is faster than all cores on each in turn. The queue and failures are
-    treated as in `run_batch`.
+    A core for each tensor is faster than all cores on each in turn. One core is left to the caller
+    until it waits: its copies would be slower without, and could reuse no buffer meanwhile. The
+    queue and failures are treated as in `run_batch`.
     """
     following = _following(queue)
     waiting = sum(1 for item in following if isinstance(item, Job) and item.prepare)
-    if not waiting and any(isinstance(item, Barrier) for item in following):
+    awaited = bool(following) and any(type(item) is Barrier for item in [*following, queue[-1]])
+    if awaited and not waiting:
         return  # Someone waits for this job alone, so it may as well have all the cores.
-    count, finished = min(cores_to_use(), waiting + 1), threading.Event()
+    count, finished = min(max(cores_to_use() - (not awaited), 1), waiting + 1), threading.Event()
     places = itertools.count(-1)  # Unlike a range, it gives no two threads the same number.
     end = _LOOK_AHEAD if count > 1 else 0
     deadline = time.monotonic() + _AHEAD_SECONDS

@@ -172,6 +172,9 @@ def _job(recorder: Recorder, key: Any, source: Histogram | HostValues, request: 
             prepare = build.counted if data.size in _ONE_CORE_EACH else None
             return Job(str(key), build, stamp, "", nbytes, buffer, prepare=prepare)
         source = host_histogram(source, bins, zoom)
+    if as_is:
+        counted = _CountedAsIs(recorder, key, source)
+        return Job(key, counted, stamp, nbytes=source.counts.nbytes, batch=_encode_counted)
     finish = functools.partial(then, [(key, source)])
     return Job(str(key), finish, stamp, nbytes=source.counts.nbytes)
 
@@ -234,3 +237,26 @@ def _encode_together(small: list[_AsIs]) -> None:
         encoded = row_summaries([one.tag for one in chosen], counts, numbers)
         for one, summary in zip(chosen, encoded, strict=True):
             one.summary = summary
+
+
+@dataclasses.dataclass(slots=True)
+class _CountedAsIs:
+    """A job's `build` for a histogram that a batch encodes along with others."""
+
+    recorder: Recorder
+    tag: str
+    histogram: Histogram
+    summary: bytes = b""
+
+    def __call__(self) -> Iterable[Output]:
+        if self.summary and self.tag not in self.recorder.nonfinite_tags:
+            return (self.summary,)
+        return summaries(self.recorder, [(self.tag, self.histogram)])
+
+
+def _encode_counted(counted: list[_CountedAsIs]) -> None:
+    """Those that are empty or have a value that is not finite are left to their `build`."""
+    usual = [x for x in counted if x.histogram.num and not x.histogram.nans + x.histogram.infs]
+    encoded = histogram_summaries([(one.tag, one.histogram) for one in usual])
+    for one, summary in zip(usual, encoded, strict=True):
+        one.summary = summary

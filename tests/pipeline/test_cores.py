@@ -65,8 +65,19 @@ def test_waiting_tensors_get_one_core_each_and_are_counted_once(tmp_path, monkey
     with backlog(tmp_path) as writer:
         for step in range(3):
             writer.add_histogram("h", np.ones(1 << 20), step)
+        writer._recorder.pipeline.encoder.queue.append(Barrier(False))  # As a flush would.
     assert cores == [1, 1, 1]
     assert [proto.num for _, proto in readers.histograms(tmp_path)["h"]] == [1 << 20] * 3
+
+
+@pytest.mark.usefixtures("three_cores")
+@pytest.mark.parametrize("awaited", [False, True])
+def test_one_core_is_left_to_the_caller_until_it_waits(awaited, monkeypatch):
+    counts = []
+    monkeypatch.setattr("fastev.pipeline.jobs.run_together", lambda _, count: counts.append(count))
+    first, *rest = (Job("h", list, stamp(0), prepare=list) for _ in range(200))
+    prepare_together(first, collections.deque(rest + [Barrier(False)] * awaited))
+    assert counts == [3 if awaited else 2]
 
 
 @pytest.mark.usefixtures("three_cores")
