@@ -1,202 +1,116 @@
-"""The GPU tests, and then the GPU's figures: `python -m benchmarks.gpu --json gpu.json`.
+"""The GPU's figures, and then its tests, in under eight minutes: `python -m benchmarks.gpu`.
 
-Run it in a clone, with any Python that has torch for CUDA, transformers, tensorboard, crc32c, rich,
-pillow, pytest, pytest-timeout, pytest-xdist and hypothesis. It downloads nothing.
+Run it in a clone, with any Python that has torch for CUDA, Triton, tensorboard, rich, pillow,
+pytest, pytest-timeout, pytest-xdist and hypothesis. It downloads nothing, and brings a crc32c if
+none is installed. Each part runs in a process of its own, for a bounded time, and each figure is
+saved as it arrives. So a part that hangs or ends its CUDA context loses only the rest of itself.
 """
 
 import argparse
 import contextlib
 import functools
+import importlib.util
 import json
-import statistics
-import subprocess
+import multiprocessing
+import os
+import signal
 import sys
-import tempfile
 import time
-from importlib.metadata import version
+from pathlib import Path
 
-import torch
-import transformers
-from rich.console import Console
-
-import fastev
-from fastev.bench import measuring, training
-from fastev.bench.measuring import Contender, spread, start_clock, using
-from fastev.bench.tables import print_writers
-from fastev.bench.workloads import Workload, histograms
-from fastev.histogram.edges import DEFAULT
-from fastev.kernels import device
-from fastev.kernels.protocol import SQUARES, DeviceValues, Plan
-
-KERNELS = {"fused": "triton", "torch kernel": "torch"}
-TESTS = ["tests/kernels", "tests/test_gpu.py"]
+ROOT = Path(__file__).parent.parent
+SECONDS = 450  # For all parts together.
 
 
-def device_seconds(work, rounds):
-    """From the first operation to the last, queued behind a pause so that the host is ahead."""
-    seconds = []
-    for _ in range(rounds + 1):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(20_000_000)
-        start.record()
-        work()
-        end.record()
-        end.synchronize()
-        seconds.append(start.elapsed_time(end) / 1e3)
-    return statistics.median(seconds[1:])
+def bring_crc32c():
+    """Also to the programs that the tests start. Say which it is."""
+    if importlib.util.find_spec("crc32c"):
+        return "installed"
+    paths = [str(ROOT / "benchmarks" / "bare"), os.environ.get("PYTHONPATH")]
+    sys.path.append(paths[0])
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return f"a stand-in in {importlib.import_module('crc32c').language}"
 
 
-def reduce(tensors, plan):
-    assert all(torch.is_tensor(block.rows) for block in device.count(tensors, plan))
+def tests(shrunk):
+    import pytest
+
+    os.chdir(ROOT)
+    chosen = ["-n", str(min(os.cpu_count(), 8)), "-m", "gpu", "tests/test_gpu.py", "tests/kernels"]
+    if shrunk:
+        chosen = ["--disable-plugin-autoload", "tests/test_gpu.py::test_deterministic_algorithms"]
+        chosen += ["-k", "torch and default"]
+    status = int(pytest.main(["-q", "-p", "no:cacheprovider", *chosen]))
+    yield "exit status", status
+    if status:
+        raise RuntimeError("tests failed")
 
 
-def bandwidth():
-    """Each kernel on 256 M values, beside a copy, which reads and writes them."""
-    normal = torch.randn(1 << 28, device="cuda")
-    copy = functools.partial(torch.empty_like(normal).copy_, normal)
-    ceiling = 2 * normal.nbytes / device_seconds(copy, 9)
-    usual, zoom = Plan(DEFAULT), Plan(DEFAULT, zoom=True)
-    cases = {
-        "float32": (lambda: normal, usual),
-        "float32, half zeros": (normal.relu, usual),
-        "float32, constant": (lambda: torch.full_like(normal, 0.1), usual),
-        "float32, 40 orders of magnitude": (lambda: normal * 10 ** (7 * normal.roll(1)), usual),
-        "float32 weight": (lambda: normal, zoom),
-        "float32 weight, narrow": (lambda: 1 + normal / 50, zoom),
-        "bfloat16": (normal.bfloat16, usual),
-        "float16": (normal.half, usual),
-        "float32, sum of squares alone": (lambda: normal, SQUARES),
-    }
-    figures = {"copy bytes per second": ceiling}
-    print(f"256 M values. A copy moves {ceiling / 1e9:,.0f} GB/s.")
-    for name, (make, plan) in cases.items():
-        tensor, figures[name] = make(), {}
-        for label, kernel in KERNELS.items():
-            with using(kernel):
-                seconds = device_seconds(functools.partial(reduce, [DeviceValues(tensor)], plan), 5)
-            share = tensor.nbytes / seconds / ceiling
-            figures[name][label] = {"seconds": seconds, "share of copy bandwidth": share}
-            print(f"  {name:32} {label:13} {1e3 * seconds:7.3f} ms {share:6.1%}")
-    return figures
+def run_part(part, seconds, note):
+    """Give `note` each name and figures that `part` yields. Say how it ended."""
+
+    def work():
+        os.setsid()  # So that whatever it starts ends with it.
+        for figures in part():
+            sender.send(figures)
+
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(target=work)
+    deadline = time.monotonic() + seconds
+    process.start()
+    try:
+        while (running := process.is_alive()) or receiver.poll():
+            if receiver.poll(0.05 * running):
+                note(*receiver.recv())
+            elif running and time.monotonic() > deadline:
+                return f"stopped after {seconds:.0f} s"
+        return f"failed with status {process.exitcode}" if process.exitcode else "finished"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.join(5)
 
 
-def writers():
-    """Beside torch's writer, whose output must be the same."""
-    large = torch.randn(1 << 24, device="cuda")
-    losses = list(large[:2000])
-    small = {f"values/{i}": part for i, part in enumerate(large[: 512 * 200].split(512))}
+def run_parts(parts, report, path, deadline):
+    """`parts` has the most seconds for each, and its generator. Say whether all finished."""
 
-    def scalars(writer):
-        for step, loss in enumerate(losses):
-            writer.add_scalar("loss", loss, step)
+    def note(part, name, figures):
+        report.setdefault(part, {})[name] = figures
+        print(f"{part}: {name}: {json.dumps(figures)}", flush=True)
+        draft = path.with_name(path.name + ".part")
+        draft.write_text(json.dumps(report, indent=2))
+        draft.replace(path)
 
-    def together(writer):
-        if isinstance(writer, fastev.SummaryWriter):
-            writer.add_histograms(small, 0)
-        else:
-            histograms(small, 1)(writer)
-
-    workloads = [
-        Workload("2,000 scalars", scalars),
-        Workload("200 of 512 float32", histograms(small, 1)),
-        Workload("the same in one call", together),
-        Workload("8 of 1 M float32", histograms({"values": large[: 1 << 20]}, 8)),
-        Workload("2 of 16 M float32", histograms({"values": large}, 2)),
-    ]
-    field = [Contender("torch", measuring.TorchWriter)]
-    field += [Contender(name, fastev.SummaryWriter, kernel) for name, kernel in KERNELS.items()]
-    figures = [measuring.compare(workload, field, 3) for workload in workloads]
-    print_writers(Console(width=110), figures)
-    return figures
-
-
-def train(model, optimizer, tokens, steps, observer):
-    """Seconds for each step, until the observer is closed and the device has finished."""
-    with tempfile.TemporaryDirectory() as run:
-        with observer(model, optimizer, run, 1) as after_backward:
-            start = start_clock()
-            for step in range(steps):
-                optimizer.zero_grad()
-                with torch.autocast("cuda", torch.bfloat16):
-                    loss = model(tokens, labels=tokens).loss
-                loss.backward()
-                after_backward(step)
-                optimizer.step()
-        return (start_clock() - start) / steps
-
-
-@contextlib.contextmanager
-def watching(kernel, model, optimizer, run, every):
-    with (
-        using(kernel),
-        fastev.SummaryWriter(run) as writer,
-        fastev.watch(model, writer, optimizer=optimizer, every=every, activations=False),
-    ):
-        yield lambda step: None
-
-
-def logging_alone(model, rounds):
-    """One logged step on an idle device, with no training to hide behind."""
-    seconds = {"in the call": [], "until flushed": []}
-    with using("triton"), tempfile.TemporaryDirectory() as run, fastev.SummaryWriter(run) as writer:
-        watcher = fastev.watch(model, writer, every=1, activations=False)
-        for _ in range(rounds):
-            start = start_clock()
-            watcher.step()
-            seconds["in the call"].append(time.perf_counter() - start)
-            writer.flush()
-            seconds["until flushed"].append(time.perf_counter() - start)
-        figures = {name: statistics.median(each) for name, each in seconds.items()}
-        figures["on the device"] = device_seconds(lambda: watcher.step(), 5)
-    return figures
-
-
-def gpt2_medium():
-    """What logging all weights and gradients adds to each step."""
-    config = transformers.GPT2Config(n_embd=1024, n_layer=24, n_head=16, use_cache=False)
-    with torch.device("cuda"):
-        model = transformers.GPT2LMHeadModel(config)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    field = {"bare": training.bare, "fused": functools.partial(watching, "triton")}
-    slow = {"torch kernel": functools.partial(watching, "torch")}
-    figures = {}
-    for shape in [(8, 1024), (1, 128)]:
-        run = functools.partial(train, model, optimizer, torch.randint(50257, shape, device="cuda"))
-        for observer in (field | slow).values():
-            run(2, observer)
-        rounds = [{name: run(12, observer) for name, observer in field.items()} for _ in range(5)]
-        bare = spread([each["bare"] for each in rounds])
-        added = {"fused": spread([each["fused"] - each["bare"] for each in rounds])}
-        added["torch kernel"] = spread([run(6, slow["torch kernel"]) - bare["median"]])
-        figures[f"batch of {shape[0]} x {shape[1]}"] = {"bare step": bare, "added": added}
-        print(f"GPT-2-medium on {shape}: a bare step takes {1e3 * bare['median']:.1f} ms.")
-        for name, times in added.items():
-            print(f"  {name} adds", ", ".join(f"{1e3 * t:.1f} ms {k}" for k, t in times.items()))
-    figures["logging alone"] = logging_alone(model, 15)
-    print("Alone:", ", ".join(f"{1e3 * t:.1f} ms {k}" for k, t in figures["logging alone"].items()))
-    figures["added by torch's writer"] = peer = run(1, training.recipe) - bare["median"]
-    print(f"A loop over torch's writer adds {1e3 * peer:,.0f} ms.")
-    return figures
+    for name, (seconds, part) in parts.items():
+        left = max(min(seconds, deadline - time.monotonic()), 0)
+        note(name, "outcome", run_part(part, left, functools.partial(note, name)))
+    return all(report[name]["outcome"] == "finished" for name in parts)
 
 
 def main():
+    deadline = time.monotonic() + SECONDS
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", metavar="FILE", default="gpu.json")
+    parser.add_argument("--json", metavar="FILE", default="gpu.json", type=Path)
     parser.add_argument("--no-tests", action="store_true")
+    parser.add_argument("--shrunk", action="store_true", help="tiny work on the CPU, as a test")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("torch finds no CUDA device")
-    report = {"hardware": {**measuring.hardware("cuda"), "triton": version("triton")}}
-    status = 0
+    os.environ.update(FASTEV_KERNEL="", TRITON_INTERPRET=str(int(options.shrunk)))
+    report = {"crc32c": bring_crc32c()}
+    from benchmarks import gpu_figures  # It imports torch, and leaves CUDA to the parts.
+
+    figures = gpu_figures.Figures(gpu_figures.SHRUNK if options.shrunk else gpu_figures.FULL)
+    if not run_parts({"hardware": (30, figures.hardware)}, report, options.json, deadline):
+        parser.error("torch finds no CUDA device that works")
+    parts = {
+        "default watch, eager": (60, functools.partial(figures.watching, compiled=False)),
+        "torch's operations": (60, functools.partial(figures.kernel, "torch")),
+        "fused kernel": (70, functools.partial(figures.kernel, "triton")),
+        "default watch, compiled": (140, functools.partial(figures.watching, compiled=True)),
+    }
     if not options.no_tests:
-        pytest = [sys.executable, "-m", "pytest", "-q", "-n", "4", "-m", "gpu"]
-        report["tests' exit status"] = status = subprocess.run(pytest + TESTS).returncode
-    torch.manual_seed(0)
-    for part in (bandwidth, writers, gpt2_medium):
-        report[part.__name__] = part()
-        with open(options.json, "w", encoding="utf-8") as file:
-            json.dump(report, file, indent=2)
-    sys.exit(status)
+        parts["tests"] = SECONDS, functools.partial(tests, options.shrunk)
+    sys.exit(0 if run_parts(parts, report, options.json, deadline) else 1)
 
 
 if __name__ == "__main__":

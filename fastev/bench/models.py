@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -16,19 +17,24 @@ _SGD = functools.partial(torch.optim.SGD, lr=1e-2)
 
 
 class Training:
-    def __init__(self, make: Callable[[], Setup], device: str) -> None:
+    def __init__(self, make: Callable[[], Setup], device: str, autocast: bool = False) -> None:
         torch.manual_seed(0)
         with torch.device(device):
             self.model, self._batch, optimizer = make()
         self.optimizer = optimizer(self.model.parameters())
+        self._precision: contextlib.AbstractContextManager[object] = (
+            torch.autocast(device, torch.bfloat16) if autocast else contextlib.nullcontext()
+        )
 
     def step(self, *after_backward: Callable[[], None]) -> None:
         self.optimizer.zero_grad()
-        output = self.model(self._batch)
-        if self._batch.is_floating_point():
-            loss = output.square().mean()
-        else:
-            loss = functional.cross_entropy(output.flatten(0, 1), self._batch.roll(-1).flatten())
+        with self._precision:
+            output = self.model(self._batch)
+            if self._batch.is_floating_point():
+                loss = output.square().mean()
+            else:
+                targets = self._batch.roll(-1).flatten()
+                loss = functional.cross_entropy(output.flatten(0, 1), targets)
         loss.backward()
         for call in after_backward:
             call()

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import runpy
 import subprocess
 import sys
 
+import crc32c
 import numpy as np
 import pytest
 
@@ -12,6 +14,13 @@ import fastev
 from fastev import SummaryWriter
 from fastev.bench import training
 from fastev.bench.agreement import check_agreement
+from tests.readers import ROOT, python
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """torch's threads spin, which makes small steps crawl while other tests have the cores."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
 def test_a_quick_run_reports_every_figure(tmp_path):
@@ -65,3 +74,63 @@ def test_the_training_comparison_notices_a_watcher_that_logs_less(less):
 
     with pytest.raises(RuntimeError, match="did not write the same"):
         training.compare_training({"watch": watching}, steps=1, every=1, rounds=1, device="cpu")
+
+
+def test_the_gpu_script_runs_shrunk_on_a_cpu_without_crc32c(tmp_path):
+    code = """
+        import importlib.machinery, runpy, sys
+
+        class Bare(importlib.machinery.PathFinder):
+            @classmethod
+            def find_spec(cls, name, path=None, target=None):
+                if name == "crc32c":
+                    path = [one for one in sys.path if "site-packages" not in one]
+                return super().find_spec(name, path, target)
+
+        sys.meta_path[sys.meta_path.index(importlib.machinery.PathFinder)] = Bare
+        runpy.run_module("benchmarks.gpu", run_name="__main__")
+    """
+    python(code, "--shrunk", "--json", tmp_path / "gpu.json", cwd=ROOT)
+    report = json.loads((tmp_path / "gpu.json").read_text())
+    assert "stand-in" in report.pop("crc32c")
+    assert [part["outcome"] for part in report.values()] == ["finished"] * 6
+    assert list(report)[-1] == "tests"
+    for mode in ("eager", "compiled"):
+        assert {"usual", "sampled", "logged"} <= set(report[f"default watch, {mode}"]["tiny"])
+    for kernel in ("torch's operations", "fused kernel"):
+        assert report[kernel]["bfloat16"]["share of the copy's bandwidth"] > 0
+        assert report[kernel]["a logged step"]["on the host"] > 0
+        assert report[kernel]["10 scalars"]["until_closed"]["speedup"] > 0
+
+
+def test_a_part_of_the_gpu_script_that_hangs_or_crashes_loses_no_figure(tmp_path):
+    code = """
+        import json, math, os, pathlib, sys, time
+        from benchmarks.gpu import run_parts
+        path = pathlib.Path(sys.argv[1])
+
+        def part(then):
+            yield "figure", 1
+            then()
+
+        def look():
+            yield "saved", json.loads(path.read_text())
+
+        hangs, crashes = (lambda: part(lambda: time.sleep(600))), lambda: part(lambda: os._exit(3))
+        parts = {"hangs": (2, hangs), "crashes": (60, crashes), "next": (60, look)}
+        assert not run_parts(parts, {}, path, math.inf)
+    """
+    python(code, tmp_path / "gpu.json", cwd=ROOT)
+    assert json.loads((tmp_path / "gpu.json").read_text())["next"]["saved"] == {
+        "hangs": {"figure": 1, "outcome": "stopped after 2 s"},
+        "crashes": {"figure": 1, "outcome": "failed with status 3"},
+    }
+
+
+@pytest.mark.parametrize("compiler", [True, False])
+def test_the_stand_in_for_crc32c_gives_its_checksums(compiler, monkeypatch):
+    if not compiler:
+        monkeypatch.setenv("PATH", "")
+    stand_in = runpy.run_path(ROOT / "benchmarks/bare/crc32c.py")["crc32c"]
+    data = np.random.default_rng(0).bytes(3000)
+    assert stand_in(memoryview(data)[7:], stand_in(data[:7])) == crc32c.crc32c(data)
