@@ -61,6 +61,7 @@ def keep_busy(seconds):
     return torch.cuda.current_stream().record_event()
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_tensor_of_several_chunks(where, kernel, kind):
     values = sample(kind, 9_000_011 if where.type == "cuda" else 70_001, np.float32)

@@ -1,5 +1,7 @@
 """Every kernel against numpy, at sizes that reach each of its ways of counting."""
 
+import os
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -9,7 +11,7 @@ from hypothesis.extra import numpy as hnp
 from fastev import Histogram
 from tests.kernels.oracle import EDGES, assert_exact
 
-pytestmark = pytest.mark.usefixtures("kernel")
+pytestmark = [pytest.mark.usefixtures("kernel"), pytest.mark.sweep(6, torch=3, triton=1)]
 
 FLOATS = [np.float16, np.float32, np.float64]
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
@@ -17,7 +19,7 @@ SIZES = [1, 500, 70_001, 600_011]
 seeded = settings(
     derandomize=True,
     deadline=None,
-    max_examples=60,
+    max_examples=60 if os.environ.get("FULL_SWEEP") == "1" else 8,
     suppress_health_check=list(HealthCheck),
 )
 
@@ -26,17 +28,21 @@ def sample(kind, size, dtype):
     rng = np.random.default_rng(size)
     normal = rng.standard_normal(size)
     values = {
-        "normal": normal,
-        "half zeros": np.maximum(normal, 0),
-        "constant": np.full(size, 0.1),
-        "mostly one value": np.where(normal > 1.7, normal, np.arange(size) // 300_000 * 0.3),
-        "mostly infinite": np.where(normal > 1.7, normal, np.inf),
-        "heavy tails": rng.standard_cauchy(size) ** 3,
-        "narrow": 0.97 + 0.002 * normal,
-        "tiny": normal * 1e-30,
-        "huge": normal * 1e30,
-        "nonfinite": np.where(normal > 2, rng.choice([np.nan, np.inf, -np.inf], size), normal),
-    }[kind]
+        "normal": lambda: normal,
+        "half zeros": lambda: np.maximum(normal, 0),
+        "constant": lambda: np.full(size, 0.1),
+        "mostly one value": lambda: np.where(
+            normal > 1.7, normal, np.arange(size) // 300_000 * 0.3
+        ),
+        "mostly infinite": lambda: np.where(normal > 1.7, normal, np.inf),
+        "heavy tails": lambda: rng.standard_cauchy(size) ** 3,
+        "narrow": lambda: 0.97 + 0.002 * normal,
+        "tiny": lambda: normal * 1e-30,
+        "huge": lambda: normal * 1e30,
+        "nonfinite": lambda: np.where(
+            normal > 2, rng.choice([np.nan, np.inf, -np.inf], size), normal
+        ),
+    }[kind]()
     with np.errstate(all="ignore"):
         return values.astype(dtype)
 

@@ -6,13 +6,13 @@ import pytest
 
 from fastev.kernels import cuda_driver, triton_compiler, triton_layout
 from fastev.kernels.triton_compiler import start_compiling
-from tests.kernels.sweeps import sampled
 
 METADATA = {"num_warps": 8, "num_ctas": 1, "shared": 64, "global_scratch_size": 0}
 POINTER = ".u64 .ptr .global .align 1"
 
 
-@pytest.mark.parametrize("capability", sampled([80, 90], 1))
+@pytest.mark.sweep(1)
+@pytest.mark.parametrize("capability", [80, 90])
 def test_it_compiles_without_a_gpu_or_a_c_compiler(capability, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path))
