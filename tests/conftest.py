@@ -7,6 +7,8 @@ from fastev.kernels import cpu
 
 # For the fused kernel on CPU tensors. Triton reads it when it is imported, which torch may do.
 os.environ["TRITON_INTERPRET"] = "1"
+# Hundreds of tests start a process, and each would compile fastev again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -25,7 +27,7 @@ def no_unexpected_warning():
     """fastev reports a failure in the background by a warning, which must not go unnoticed."""
     with warnings.catch_warnings(record=True) as caught:
         yield
-    assert [str(each.message) for each in caught if each.filename == "fastev"] == []
+    assert [str(each.message) for each in caught if str(each.message).startswith("fastev: ")] == []
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

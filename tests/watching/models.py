@@ -46,12 +46,18 @@ def hook_count(model, *optimizers):
 
 
 def said(recwarn):
-    return [str(one.message) for one in recwarn if one.filename == "fastev"]
+    return [str(one.message) for one in recwarn if str(one.message).startswith("fastev: ")]
 
 
 def steps(run):
     """{tag: [step, ...]} of the histograms."""
     return {tag: [step for step, _ in points] for tag, points in histograms(run).items()}
+
+
+def steps_but_final(run):
+    """The same, without the weights that closing has logged."""
+    found = steps(run)
+    return {tag: at[: len(at) - ("weights/" in tag)] for tag, at in found.items()}
 
 
 def names(run, kind):
