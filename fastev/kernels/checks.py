@@ -12,7 +12,7 @@ from fastev.histogram.value import Histogram
 from fastev.inputs.arrays import Array
 from fastev.kernels import copy_kernel, cuda, rows, torch_kernel, triton_kernel
 from fastev.kernels.downloads import Download
-from fastev.kernels.protocol import SQUARES, DeviceValues, Kernel, Plan
+from fastev.kernels.protocol import DeviceValues, Kernel, Plan
 from fastev.runtime.arithmetic import in_default_mode
 from fastev.runtime.diagnostics import warn
 from fastev.torch_internals import without_modes
@@ -78,17 +78,13 @@ def _disagreement(kernel: Kernel, device: torch.device) -> str:
     wide = torch.from_numpy(np.concatenate(hard))
     narrow = torch.from_numpy(np.linspace(0.9, 1.2, 43))
     samples = [wide, wide.float(), wide.bfloat16(), narrow, narrow.float(), narrow.half()]
-    for plan in (Plan(DEFAULT, zoom=True), Plan(21), SQUARES):
+    for plan in (Plan(DEFAULT, zoom=True), Plan(21)):
         taken = [one for one in map(DeviceValues, samples) if kernel.takes(one, plan)]
         if not taken:
             continue
         found, order = kernel.count([DeviceValues(one.data.to(device)) for one in taken], plan)
         taken = [taken[index] for index in order]
         got, wanted = Download(found).wait(), copy_kernel.count(taken, plan)[0].numpy()
-        if plan.bins is None:
-            if not np.allclose(got, wanted, rtol=1e-6, atol=0, equal_nan=True):
-                return "its sum of squares differs from numpy's"
-            continue
         sizes = [(one.data.numel(), 0) for one in taken]
         pairs = zip(rows.decode(got, sizes, plan), rows.decode(wanted, sizes, plan), strict=True)
         for one, pair in zip(taken, pairs, strict=True):

@@ -26,8 +26,6 @@ def count(values: Sequence[DeviceValues], plan: Plan) -> tuple[torch.Tensor, lis
 def host_row(values: HostValues, plan: Plan) -> Array:
     """Equal values give equal rows, which is how ranks recognise a replicated activation."""
     stored, edges = values._replace(implicit_zeros=0), plan.bins
-    if edges is None:
-        return np.array([host.sum_squares(stored)])
     if isinstance(edges, int):
         edges = even_edges(*host.finite_range(values), edges)
     whole, fine = host.host_histogram(stored, edges, kernel=cpu.agreed_kernel()), None

@@ -74,7 +74,7 @@ def histogram_of(values: object, bins: object) -> Histogram:
 
 
 def sum_of_squares(values: object) -> float:
-    """On the host, without overflow. For a device, give `device.count` the plan `SQUARES`."""
+    """On the host, without overflow."""
     return sum_squares(host_values(values))
 
 

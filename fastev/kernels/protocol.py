@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     With `zoom`, values whose range is narrow are also counted on `fine_edges`.
     """
 
-    bins: Edges | int | None
+    bins: Edges | int
     zoom: bool = False
 
     @property
@@ -36,10 +36,6 @@ class Plan(NamedTuple):
     def ranged(self) -> int:
         """How many buckets have edges that follow from the range."""
         return self.bins if isinstance(self.bins, int) else FINE_BUCKETS * self.zoom
-
-
-SQUARES = Plan(None)
-"""No histogram, only the sum of all squares. It is NaN or infinite if one of the values is."""
 
 
 class Kernel(Protocol):

@@ -4,8 +4,7 @@
 
 Two rows with the same edges merge by the least min, the greatest max, and adding all the rest.
 NaN has no column, so that kernels may pad with it: the host knows how many values there were, and
-so how many are missing. A sparse tensor's implicit zeros are in the range alone. The row for
-`SQUARES` is that one number.
+so how many are missing. A sparse tensor's implicit zeros are in the range alone.
 """
 
 from __future__ import annotations
@@ -26,7 +25,7 @@ NUM, ZEROS, INFS, HEAD = 4, 5, 6, 7
 
 
 def width(plan: Plan) -> int:
-    return 1 if plan.bins is None else HEAD + plan.fixed + plan.ranged
+    return HEAD + plan.fixed + plan.ranged
 
 
 def encode(whole: Histogram, fine: Histogram | None, plan: Plan) -> Array:

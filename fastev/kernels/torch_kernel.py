@@ -64,16 +64,14 @@ def _rows(tensors: list[torch.Tensor], plan: Plan, has_zeros: bool) -> torch.Ten
     first = tensors[0]
     wide = first.element_size() > (4 if first.is_floating_point() else 2)
     dtype = torch.float64 if wide else torch.float32
-    if plan.bins is None:
-        return _norm([_norm([m.double()]) for m in _matrices(tensors, dtype, 0.0)]).square()
     parts = []
-    for matrix in _matrices(tensors, dtype, math.nan):
+    for matrix in _matrices(tensors, dtype):
         parts.append(_statistics(matrix))
     low, high, total, norm = parts[0] if len(parts) == 1 else _combined(parts)
     if has_zeros:
         low, high = low.clamp(max=0), high.clamp(min=0)
     marks = _marks(plan, low, high)
-    upto = _at_most(marks, [matrix] if len(parts) == 1 else _matrices(tensors, dtype, math.nan))
+    upto = _at_most(marks, [matrix] if len(parts) == 1 else _matrices(tensors, dtype))
     steps = upto.diff()
     num, zeros, all_but_nan = steps.narrow(1, 0, 1), steps.narrow(1, 2, 1), upto.narrow(1, 4, 1)
     columns = [low, high, total, norm.square(), num, zeros, all_but_nan - num]
@@ -203,9 +201,7 @@ def _width(size: int) -> int:
     return next((width for width in _SMALL_WIDTHS if size <= width), -(-size // _LANES) * _LANES)
 
 
-def _matrices(
-    tensors: list[torch.Tensor], dtype: torch.dtype, filler: float
-) -> Iterator[torch.Tensor]:
+def _matrices(tensors: list[torch.Tensor], dtype: torch.dtype) -> Iterator[torch.Tensor]:
     """One matrix with a row for each tensor or, for one large tensor, its rows one by one."""
     for pieces in zip(*map(_pieces, tensors), strict=True):
         flats = [piece.reshape(-1) for piece in pieces]
@@ -214,7 +210,7 @@ def _matrices(
         sizes = [flat.numel() for flat in flats]
         width = _width(sizes[0])
         if min(sizes) < width:
-            padding = flats[0].new_full((width - min(sizes),), filler)
+            padding = flats[0].new_full((width - min(sizes),), math.nan)
             flats = [x for flat in flats for x in (flat, padding.narrow(0, 0, width - len(flat)))]
         joined = torch.cat(flats) if len(flats) > 1 else flats[0].contiguous()
         yield joined.to(dtype).view(len(pieces), width)

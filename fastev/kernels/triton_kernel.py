@@ -35,7 +35,7 @@ class _Loaded(NamedTuple):
 def takes(values: DeviceValues, plan: Plan) -> bool:
     data, implicit_zeros = values
     return (
-        (plan.bins is DEFAULT or plan.bins is None)
+        plan.bins is DEFAULT
         and data.dtype in _TYPES
         and not implicit_zeros
         and in_memory_order(data).is_contiguous()
@@ -56,10 +56,7 @@ def count(values: Sequence[DeviceValues], plan: Plan) -> tuple[torch.Tensor, lis
         raise RuntimeError("new tensors have no memory here, as inside a transform of torch.func")
     with cuda.current(device):
         launch, constants = _loaded(device)
-        if plan.bins is None:
-            launch("square", programs, (table, tensors, parts))
-        else:
-            launch("count", programs, (table, tensors, *constants, parts, results, width))
+        launch("count", programs, (table, tensors, *constants, parts, results, width))
         launch("finish", tensors, (table, parts, results, width))
         if plan.zoom:
             launch("zoom", programs, (table, tensors, results, width))

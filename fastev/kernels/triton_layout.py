@@ -24,7 +24,6 @@ _VALUES_PER_PROGRAM = 1 << 16
 
 SIGNATURES = {
     "count": ("*i64", "i64", "*i32", "*i32", "*fp64", "*fp64", "i64"),
-    "square": ("*i64", "i64", "*fp64"),
     "finish": ("*i64", "*fp64", "*fp64", "i64"),
     "zoom": ("*i64", "i64", "*fp64", "i64"),
 }

@@ -114,19 +114,19 @@ def _share(table, tensors):
 
 
 @triton.jit
-def _tile(address, kind, begin, end, at, padding: tl.constexpr):
-    """A tile's values as float32, which holds all three types exactly."""
+def _tile(address, kind, begin, end, at):
+    """A tile's values as float32, which holds all three types exactly, padded with NaN."""
     if kind == 0:
-        values = _load(address.to(tl.pointer_type(tl.float32)), begin, end, at, padding, 16)
+        values = _load(address.to(tl.pointer_type(tl.float32)), begin, end, at, 16)
     elif kind == 1:
-        values = _load(address.to(tl.pointer_type(tl.int16)), begin, end, at, padding, 8)
+        values = _load(address.to(tl.pointer_type(tl.int16)), begin, end, at, 8)
     else:
-        values = _load(address.to(tl.pointer_type(tl.float16)), begin, end, at, padding, 8)
+        values = _load(address.to(tl.pointer_type(tl.float16)), begin, end, at, 8)
     return values
 
 
 @triton.jit
-def _load(pointer, begin, end, at, padding: tl.constexpr, alignment: tl.constexpr):
+def _load(pointer, begin, end, at, alignment: tl.constexpr):
     places = tl.arange(0, _LINES)[:, None] * _LANES + tl.arange(0, _LANES)[None, :]
     start = tl.multiple_of(pointer + at, alignment)
     if (at >= begin) & (at + _LINES * _LANES <= end):
@@ -134,7 +134,7 @@ def _load(pointer, begin, end, at, padding: tl.constexpr, alignment: tl.constexp
     else:
         stop = tl.minimum(end - at, _LINES * _LANES).to(tl.int32)
         inside = (places >= tl.maximum(begin - at, 0).to(tl.int32)) & (places < stop)
-        filler = tl.full([1, 1], padding, tl.int32).to(tl.float32, bitcast=True)
+        filler = tl.full([1, 1], -1, tl.int32).to(tl.float32, bitcast=True)
         values = tl.where(inside, _float32(tl.load(start + places, inside)), filler)
     return values
 
@@ -161,7 +161,7 @@ def count(table, tensors, addend, columns, parts, results, width):
     low, high = tl.full([_LANES], _INF, tl.float32), tl.full([_LANES], -_INF, tl.float32)
     total, squares = tl.zeros([_LANES], tl.float64), tl.zeros([_LANES], tl.float64)
     while at < end:
-        values = _tile(address, kind, begin, end, at, -1)  # Padded with NaN, which is not kept.
+        values = _tile(address, kind, begin, end, at)
         counters = _increment(counters, _slots(values, addend), _SLOTS)
         finite = tl.abs(values) < _INF
         low = tl.minimum(low, tl.min(tl.where(finite, values, _INF), 0))
@@ -183,34 +183,18 @@ def count(table, tensors, addend, columns, parts, results, width):
 
 
 @triton.jit
-def square(table, tensors, parts):
-    """Store the sum of the squares of all the program's values, finite or not."""
-    _, address, kind, begin, end, at, stride = _share(table, tensors)
-    squares = tl.zeros([_LANES], tl.float64)
-    while at < end:
-        wide = _tile(address, kind, begin, end, at, 0).to(tl.float64)
-        squares += tl.sum(wide * wide, 0)
-        at += stride
-    tl.store(parts + tl.program_id(0).to(tl.int64) * _PART + 3, tl.sum(squares, 0))
-
-
-@triton.jit
 def finish(table, parts, results, width):
-    """Combine the parts of one tensor. A row of one column takes only the sum of squares."""
+    """Combine the parts of one tensor."""
     tensor = tl.program_id(0).to(tl.int64)
     programs = tl.load(table + tensor * _FIELDS) + tl.arange(0, _MOST_PROGRAMS)
     own = programs < tl.load(table + (tensor + 1) * _FIELDS)
     part, row = parts + programs * _PART, results + tensor * width
-    squares = tl.sum(tl.load(part + 3, own, 0.0), 0)
-    if width == 1:
-        tl.store(row, squares)
-    else:
-        tl.store(row, tl.min(tl.load(part, own, _INF), 0))
-        tl.store(row + 1, tl.max(tl.load(part + 1, own, -_INF), 0))
-        tl.store(row + 2, tl.sum(tl.load(part + 2, own, 0.0), 0))
-        tl.store(row + 3, squares)
-        buckets = tl.arange(0, _SLOTS)
-        tl.store(row + _NUM, tl.sum(tl.load(row + _HEAD + buckets, buckets < _BUCKETS, 0.0), 0))
+    tl.store(row, tl.min(tl.load(part, own, _INF), 0))
+    tl.store(row + 1, tl.max(tl.load(part + 1, own, -_INF), 0))
+    tl.store(row + 2, tl.sum(tl.load(part + 2, own, 0.0), 0))
+    tl.store(row + 3, tl.sum(tl.load(part + 3, own, 0.0), 0))
+    buckets = tl.arange(0, _SLOTS)
+    tl.store(row + _NUM, tl.sum(tl.load(row + _HEAD + buckets, buckets < _BUCKETS, 0.0), 0))
 
 
 @triton.jit
@@ -230,7 +214,7 @@ def zoom(table, tensors, results, width):
         first = tl.floor(low * scale)
         counters = _new_counters(_FINE_SLOTS)
         while at < end:
-            values = _tile(address, kind, begin, end, at, -1)
+            values = _tile(address, kind, begin, end, at)
             buckets = tl.floor(values.to(tl.float64) * scale) - first
             # Padding is outside, and so may be what another stream has written since `count`.
             inside = (buckets >= 0) & (buckets < _FINE_BUCKETS)

@@ -3,6 +3,8 @@ import random
 
 import pytest
 
+from tests.sweeps import FULL_SWEEP
+
 ON_A_GPU = [pytest.param(f"{name} on a GPU", marks=pytest.mark.gpu) for name in ("torch", "triton")]
 
 
@@ -13,7 +15,7 @@ def pytest_collection_modifyitems(config, items):
     `sweep(n, triton=m)` gives one kernel another number. With `FULL_SWEEP=1` all cases run, and
     those on a GPU always do.
     """
-    if os.environ.get("FULL_SWEEP") == "1":
+    if FULL_SWEEP:
         return
     sweeps, left_out = {}, set()
     for item in items:

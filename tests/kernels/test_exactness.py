@@ -1,7 +1,5 @@
 """Every kernel against numpy, at sizes that reach each of its ways of counting."""
 
-import os
-
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -10,6 +8,7 @@ from hypothesis.extra import numpy as hnp
 
 from fastev import Histogram
 from tests.kernels.oracle import EDGES, assert_exact
+from tests.sweeps import FULL_SWEEP
 
 pytestmark = [pytest.mark.usefixtures("kernel"), pytest.mark.sweep(6, torch=3, triton=1)]
 
@@ -19,7 +18,7 @@ SIZES = [1, 500, 70_001, 600_011]
 seeded = settings(
     derandomize=True,
     deadline=None,
-    max_examples=60 if os.environ.get("FULL_SWEEP") == "1" else 8,
+    max_examples=60 if FULL_SWEEP else 8,
     suppress_health_check=list(HealthCheck),
 )
 

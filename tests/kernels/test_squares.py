@@ -1,28 +1,22 @@
-"""The sum of squares alone, by every kernel."""
+"""The sum of squares alone, by both of the host's kernels."""
 
 import numpy as np
 import pytest
 import torch
 
-from fastev.histogram.edges import DEFAULT
-from fastev.kernels import device, dispatch
-from fastev.kernels.protocol import SQUARES, DeviceValues
-from fastev.runtime.settings import forced_kernel
+from fastev.kernels import dispatch
 from tests.kernels.test_exactness import FLOATS, KINDS, LAYOUTS, sample
 
-pytestmark = pytest.mark.usefixtures("kernel")
+
+@pytest.fixture(autouse=True, params=["numpy", "jit"])
+def host_kernel(request, monkeypatch):
+    monkeypatch.setenv("FASTEV_KERNEL", request.param)
 
 
 def assert_sums(arrays, given=None):
     with np.errstate(all="ignore"):
         wanted = [np.square(array.astype(np.float64)).sum() for array in arrays]
     found = [dispatch.sum_of_squares(values) for values in given or arrays]
-    sources = [dispatch.located(values, DEFAULT, forced_kernel()) for values in given or arrays]
-    if isinstance(sources[0], DeviceValues):
-        found = [None] * len(sources)
-        for indices, rows in device.count(sources, SQUARES):
-            for index, row in zip(indices, rows.tolist(), strict=True):
-                found[index] = row[0]
     np.testing.assert_allclose(found, wanted, rtol=1e-6, atol=0, equal_nan=True)
 
 
