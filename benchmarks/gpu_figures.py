@@ -147,7 +147,8 @@ class Figures:
         with tempfile.TemporaryDirectory() as run, training.recipe(loop.model, None, run, 1) as log:
             start = start_clock()
             log(0)
-        yield "a logged step", {**figures, "with torch's writer": time.perf_counter() - start}
+            figures["with torch's writer"] = time.perf_counter() - start
+        yield "a logged step", figures
 
     def writers(self, kernel):
         """Beside torch's writer, whose output must be the same."""

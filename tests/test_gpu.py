@@ -61,7 +61,7 @@ def keep_busy(seconds):
     return torch.cuda.current_stream().record_event()
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(2, triton=1)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_tensor_of_several_chunks(where, kernel, kind):
     values = sample(kind, 9_000_011 if where.type == "cuda" else 70_001, np.float32)
@@ -70,6 +70,7 @@ def test_a_tensor_of_several_chunks(where, kernel, kind):
     assert_exact(Histogram.of(tensor, 30), values, 30)
 
 
+@pytest.mark.sweep(2, triton=1)
 def test_no_add_method_waits(tmp_path, where, kernel, either_mode):
     tensor = torch.randn((3000, 3000) if where.type == "cuda" else (30, 30), device=where)
     before = tensor.cpu().clone()
@@ -115,7 +116,8 @@ def test_watch_does_not_wait(tmp_path, where, kernel):
         writer.flush()
         with no_waiting(where):
             step()
-    assert set(map(tuple, steps(tmp_path).values())) == {(0, 1)}
+    for tag, found in steps(tmp_path).items():
+        assert found == [0, 1] + [2] * tag.startswith("weights/")  # Closing logs those once more.
     assert_holds(logged(tmp_path)["grads/0.weight", 0], grad)
     assert_holds(logged(tmp_path)["activations/1", 0], relu)
 
@@ -166,6 +168,7 @@ def test_scratch_is_bounded(kernel, either_mode, bins):
     assert torch.cuda.max_memory_allocated() - before < most
 
 
+@pytest.mark.sweep(2, triton=1)
 def test_deterministic_algorithms(where, kernel, either_mode):
     values = sample("half zeros", 100_000, np.float32)
     tensor = torch.from_numpy(values).to(where)

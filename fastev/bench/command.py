@@ -53,7 +53,7 @@ def _measure(parts: list[str], quick: bool, device: str) -> dict[str, Any]:
 
     from fastev.bench import fresh, measuring, models, training
     from fastev.bench.steps import step_costs
-    from fastev.bench.workloads import workloads
+    from fastev.bench.workloads import fresh_workloads, workloads
 
     progress = Console(stderr=True, highlight=False, markup=False)
     rounds, loops, pairs, processes, imports = (2, 1, 17, 1, 1) if quick else (7, 3, 200, 3, 21)
@@ -85,8 +85,11 @@ def _measure(parts: list[str], quick: bool, device: str) -> dict[str, Any]:
             report.setdefault("steps", {})[name] = step_costs(make, pairs, kernel)
         if "fresh" in parts:
             progress.print("new processes")
-            sizes = [(1, 1)] if quick else [(6, 1), (6, 10)]
-            report["fresh_workloads"] = [fresh.compare(*size, processes, device) for size in sizes]
+            jit = field[-1].name == "fastev jit"
+            report["fresh_workloads"] = [
+                fresh.compare(make, jit and kernels, processes)
+                for make, kernels in fresh_workloads(quick, device)
+            ]
             report["fresh_training"] = fresh.compare_training(steps, every, processes, device)
         if "import" in parts:
             progress.print("importing")

@@ -1,6 +1,6 @@
 """What a program gets with default settings: each run is a new process, with nothing warmed up.
 
-There the compiled kernel has yet to be loaded, and its loading counts against fastev.
+There the compiled kernel has yet to be loaded from the cache, and its loading counts against fastev.
 """
 
 from __future__ import annotations
@@ -21,22 +21,25 @@ import fastev
 from fastev.bench import measuring, training
 from fastev.bench.agreement import check_agreement
 from fastev.bench.measuring import Contender, Times
-from fastev.bench.workloads import transformer
+from fastev.bench.workloads import Workload
 
 T = TypeVar("T")
 
 
-def compare(layers: int, steps: int, rounds: int, device: str) -> dict[str, Any]:
-    """As `measuring.compare`, on a transformer's weights."""
-    field = [Contender("torch", TorchWriter), Contender("fastev", fastev.SummaryWriter)]
+def compare(make: Callable[[], Workload], jit: bool, rounds: int) -> dict[str, Any]:
+    """As `measuring.compare`. With `jit`, "fastev" is held to numpy, as without that extra."""
+    field = [Contender("torch", TorchWriter)]
+    field += [Contender("fastev", fastev.SummaryWriter, "numpy" if jit else None)]
+    field += [Contender("fastev jit", fastev.SummaryWriter)] * jit
     times: dict[str, list[Times]] = {contender.name: [] for contender in field}
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as scratch:
             for contender in field:
                 run = Path(scratch, contender.name)
-                work, taken = _in_a_new_process(_log, layers, steps, device, contender, run)
+                work, taken = _in_a_new_process(_log, make, contender, run)
                 times[contender.name].append(taken)
-            check_agreement(Path(scratch, "fastev"), Path(scratch, "torch"))
+                if contender is not field[0]:
+                    check_agreement(run, Path(scratch, "torch"))
             sizes = {
                 name: {"bytes": measuring.bytes_written(Path(scratch, name))} for name in times
             }
@@ -54,11 +57,9 @@ def compare_training(steps: int, every: int, rounds: int, device: str) -> dict[s
     return training.beside_bare(times, steps, every)
 
 
-def _log(
-    layers: int, steps: int, device: str, contender: Contender, run: Path
-) -> tuple[str, Times]:
+def _log(make: Callable[[], Workload], contender: Contender, run: Path) -> tuple[str, Times]:
     torch.manual_seed(0)
-    workload = transformer(layers, steps, device)
+    workload = make()
     return workload.name, measuring.time_workload(workload, contender, run)
 
 

@@ -33,7 +33,7 @@ def bare(*_: object) -> Iterator[Callable[[int], None]]:
 
 @contextlib.contextmanager
 def recipe(model: nn.Module, _: object, run: str, every: int) -> Iterator[Callable[[int], None]]:
-    """Forward hooks on the activations, and a loop over the parameters."""
+    """Forward hooks on the activations, a loop over the parameters, and the final weights."""
     current = 0
 
     def hook(name: str, module: nn.Module, inputs: object, output: torch.Tensor) -> None:
@@ -53,6 +53,8 @@ def recipe(model: nn.Module, _: object, run: str, every: int) -> Iterator[Callab
             module.register_forward_hook(functools.partial(hook, name))
     with TorchWriter(run) as writer:
         yield after_backward
+        for name, weight in model.named_parameters():
+            writer.add_histogram(f"weights/{name}", weight, current)
 
 
 @contextlib.contextmanager

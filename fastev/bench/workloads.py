@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,6 +43,18 @@ def workloads(quick: bool, device: str) -> Iterator[Workload]:
     yield from _others(quick)
 
 
+def fresh_workloads(quick: bool, device: str) -> list[tuple[Callable[[], Workload], bool]]:
+    """What makes each in a new process, and whether the histogram kernel matters to it."""
+    if quick:
+        return [(functools.partial(_small_histograms, 10, device), True)]
+    return [
+        (_floats, False),
+        (functools.partial(_small_histograms, 500, device), True),
+        (functools.partial(transformer, 6, 1, device), True),
+        (functools.partial(transformer, 6, 10, device), True),
+    ]
+
+
 def transformer(layers: int, steps: int, device: str, memory: bool = False) -> Workload:
     model = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(512, 8) for _ in range(layers)))
     weights: dict[str, torch.Tensor] = dict(model.to(device).named_parameters())
@@ -49,6 +62,15 @@ def transformer(layers: int, steps: int, device: str, memory: bool = False) -> W
     name = f"transformer, {len(weights)} tensors, {millions:.0f} M"
     name += f", {steps} steps" if steps > 1 else ""
     return Workload(name, histograms(weights, steps), kernels=True, memory=memory)
+
+
+def _floats() -> Workload:
+    return _scalars("scalars as floats", torch.rand(20_000).tolist())
+
+
+def _small_histograms(steps: int, device: str) -> Workload:
+    log = histograms({"values": torch.randn(512, device=device)}, steps)
+    return Workload(f"{steps} of 512 float32", log, kernels=True)
 
 
 def _scalars(name: str, losses: list[Any]) -> Workload:
@@ -66,7 +88,7 @@ def _histograms(quick: bool, device: str) -> Iterator[Workload]:
 
     mega, many = 1 << 20, 2 if quick else 16
     large = torch.randn(many * mega, device=device)
-    yield of("512 float32", large[:512], 10 if quick else 500)
+    yield _small_histograms(10 if quick else 500, device)
     yield of("10,000 float32", large[:10_000], 10 if quick else 300)
     yield of("1 M float32", large[:mega], 1 if quick else 16)
     yield of(f"{many} M float32", large, 1 if quick else 2, memory=True)

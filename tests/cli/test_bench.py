@@ -9,25 +9,36 @@ import sys
 import crc32c
 import numpy as np
 import pytest
+import torch
 
 import fastev
 from fastev import SummaryWriter
-from fastev.bench import training
+from fastev.bench import fresh, training
 from fastev.bench.agreement import check_agreement
+from fastev.bench.command import bench
 from tests.readers import ROOT, python
+from tests.sweeps import FULL_SWEEP
 
 
 @pytest.fixture(autouse=True)
 def one_thread(monkeypatch):
     """torch's threads spin, which makes small steps crawl while other tests have the cores."""
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
-def test_a_quick_run_reports_every_figure(tmp_path):
-    command = [sys.executable, "-m", "fastev", "bench", "--quick", "--json", "out.json"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "until closed" in done.stdout
+def test_a_quick_run_reports_every_figure(tmp_path, monkeypatch, capfd):
+    arguments = ["--quick", "--json", "out.json"]
+    monkeypatch.chdir(tmp_path)
+    if FULL_SWEEP:
+        subprocess.run([sys.executable, "-m", "fastev", "bench", *arguments], check=True)
+    else:  # Importing torch in five new processes would take most of the time.
+        monkeypatch.setattr(fresh, "_in_a_new_process", lambda work, *given: work(*given))
+        bench(arguments)
+    assert "until closed" in capfd.readouterr().out
     assert [file.name for file in tmp_path.iterdir()] == ["out.json"]
     report = json.loads((tmp_path / "out.json").read_text())
     assert len(report["workloads"]) == 12
@@ -64,6 +75,7 @@ def test_the_check_notices_different_data(tmp_path, log):
         check_agreement(tmp_path / "one", tmp_path / "other")
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("less", [{"grads": False}, {"activations": False}, {"every": 2}])
 def test_the_training_comparison_notices_a_watcher_that_logs_less(less):
     @contextlib.contextmanager

@@ -235,7 +235,7 @@ def test_watch_does_not_wait_for_a_device(tmp_path, fake_cuda, recwarn):
         model(torch.empty(50, device="cuda"))
         watcher.step()
     assert not [str(w.message) for w in recwarn if "NaN" not in str(w.message)]
-    assert len(fake_cuda) == 3  # Activations, weights and gradients.
+    assert len(fake_cuda) == 4  # Activations, weights, gradients and the final weights.
     assert len([tag for tag in values(tmp_path) if not tag.startswith(("health", "custom"))]) == 23
 
 

@@ -167,6 +167,7 @@ def test_ctrl_c_while_the_device_hangs(tmp_path):
     assert scalars(tmp_path) == {"host": [(0, 1), (1, 3)]}
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("state", ["pending", "spent"])
 def test_a_forked_child_frees_nothing_of_its_parents(tmp_path, state):
     code = """

@@ -10,7 +10,7 @@ from fastev import Histogram
 from tests.kernels.oracle import EDGES, assert_exact
 from tests.sweeps import FULL_SWEEP
 
-pytestmark = [pytest.mark.usefixtures("kernel"), pytest.mark.sweep(6, torch=3, triton=1)]
+pytestmark = [pytest.mark.usefixtures("kernel"), pytest.mark.sweep(10, torch=5, triton=1)]
 
 FLOATS = [np.float16, np.float32, np.float64]
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
@@ -136,8 +136,8 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [*FLOATS, np.int32])
-def test_layouts(layout, dtype):
-    for side in (12, 800):
+def test_layouts(layout, dtype, kernel):
+    for side in (12, 800 if FULL_SWEEP or kernel != "triton" else 270):
         values = LAYOUTS[layout](
             (100 * sample("normal", side**2, float)).astype(dtype).reshape(side, -1)
         )

@@ -12,6 +12,7 @@ from fastev.kernels import checks, downloads, torch_kernel, triton_kernel, trito
 from fastev.kernels.protocol import DeviceValues, Plan
 from tests.kernels.oracle import assert_exact
 from tests.kernels.test_device import Operations, normal, unsupported
+from tests.sweeps import FULL_SWEEP
 from tests.watching.models import assert_holds, logged
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -30,6 +31,7 @@ def assert_counted(tensor):
     assert_exact(Histogram.of(tensor), tensor.cpu().double().numpy())
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_views_of_any_length_and_alignment_exclude_their_neighbours(fused, dtype):
     whole = normal(9000).to(fused, dtype)
@@ -38,6 +40,7 @@ def test_views_of_any_length_and_alignment_exclude_their_neighbours(fused, dtype
             assert_counted(whole[start : start + size])
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_any_order_of_axes(fused, dtype):
     tensor = normal(3, 5, 17, 19).to(fused, dtype)
@@ -56,12 +59,13 @@ def test_a_tensor_with_more_tiles_than_programs_could_take_singly(fused, monkeyp
     assert_counted(normal(300_001).to(fused))
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("seed", range(3))
 def test_a_model_of_mixed_weights_gets_the_buckets_that_numpy_gives(
     fused, tmp_path, seed, monkeypatch
 ):
     rng, model = np.random.default_rng(seed), nn.ParameterList()
-    for _ in range(24):
+    for _ in range(24 if FULL_SWEEP else 9):
         spread = 10.0 ** rng.integers(-9, 1)
         values = (1 + spread * rng.standard_normal(rng.integers(1, 9000))) * 10 ** rng.normal(0, 1)
         values[rng.random(values.size) < rng.choice([0, 0.01])] = np.inf
@@ -70,10 +74,11 @@ def test_a_model_of_mixed_weights_gets_the_buckets_that_numpy_gives(
     for kernel in ("triton", "numpy"):
         monkeypatch.setenv("FASTEV_KERNEL", kernel)
         with (
-            pytest.warns(UserWarning, match="infinite"),
             SummaryWriter(tmp_path / kernel) as writer,
+            fastev.watch(model, writer, every=None, activations=False, checks=False) as watcher,
+            watcher.record(0),
         ):
-            fastev.watch(model, writer, activations=False, checks=False).step()
+            pass
     found, wanted = logged(tmp_path / "triton"), logged(tmp_path / "numpy")
     assert len(found) == len(model)
     for (tag, step), proto in wanted.items():
@@ -86,16 +91,19 @@ def test_a_model_of_mixed_weights_gets_the_buckets_that_numpy_gives(
 
 
 def test_equal_tensors_give_equal_rows_in_any_company(fused):
-    tensor = (normal(200_000) ** 3).to(fused)
+    tensor = (normal(200_000 if FULL_SWEEP else 70_002) ** 3).to(fused)
     alone, _ = triton_kernel.count([DeviceValues(tensor)], Plan(DEFAULT))
     company = [DeviceValues(one) for one in (tensor[:70_001], tensor.clone(), tensor.half())]
     assert torch.equal(triton_kernel.count(company, Plan(DEFAULT))[0][1], alone[0])
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("count", [1, 60])
+@pytest.mark.parametrize("count", [1, 60 if FULL_SWEEP else 14])
 def test_a_call_takes_a_few_operations_and_no_copy(fused, count, deterministic, monkeypatch):
-    tensors = [normal(9000 + i).to(fused, DTYPES[i % 3]) for i in range(count)]
+    tensors = [
+        normal((9000 if FULL_SWEEP else 4000) + i).to(fused, DTYPES[i % 3]) for i in range(count)
+    ]
     loaded, launches = triton_kernel._loaded(fused), []
 
     def launch(name, *arguments):

@@ -104,7 +104,7 @@ def test_watch_loads_it_for_the_first_step_unless_the_model_is_tiny(
         if loads:
             monkeypatch.setattr(numpy_kernel, "tally_spans", None)
         watcher.step()
-    [(_, proto)] = readers.histograms(tmp_path)["weights/weight"]
+    proto = dict(readers.histograms(tmp_path)["weights/weight"])[0]
     assert readers.occupied(proto) == expected_buckets(model.weight.detach())
 
 

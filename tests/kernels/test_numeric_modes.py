@@ -73,6 +73,7 @@ def mode(request):
     return request.param
 
 
+@pytest.mark.sweep(4, triton=1)
 @pytest.mark.usefixtures("kernel")
 def test_a_histogram_is_numpys_in_the_default_mode(mode):
     with mode():

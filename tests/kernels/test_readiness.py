@@ -13,9 +13,10 @@ from tests.watching.models import mlp
 def test_the_first_step_does_not_wait_for_the_checks(tmp_path, where, kernel, monkeypatch):
     monkeypatch.setenv("FASTEV_KERNEL", kernel)
     monkeypatch.setattr(checks, "_verdicts", {})
+    model = mlp().to(where)
     with (
         fastev.SummaryWriter(tmp_path) as writer,
-        fastev.watch(mlp().to(where), writer, activations=False) as watcher,
+        fastev.watch(model, writer, activations=False) as watcher,
     ):
         monkeypatch.setattr(checks, "_judge", lambda *_: pytest.fail("it checked in the step"))
         watcher.step()
