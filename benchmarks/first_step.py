@@ -55,7 +55,7 @@ def main():
                     print(f"Calls of each kernel in that step: {dict(choices)}")
         print(f"Loading, or starting the compiler, took {1e3 * max(loading):.0f} ms.")
         [found] = fastev.read(run).values()
-        logged = found.histograms["weights/transformer.wte.weight"][0]
+        logged = found.histograms["weights/transformer.wte.weight"].values[0]
     assert np.array_equal(logged.counts, np.histogram(embedding, logged.edges)[0])
     print(f"The embedding's {logged.num:,} values have numpy's counts.")
 

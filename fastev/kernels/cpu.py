@@ -37,7 +37,7 @@ class HostKernel(Protocol):
 
 
 _compiled: HostKernel | None = None
-_compilation: Call[bytes] | None = None
+_compilation: Call[dict[str, bytes]] | None = None
 _may_load = True
 _values_seen = 0
 

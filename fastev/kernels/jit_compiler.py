@@ -15,7 +15,7 @@ from fastev.inputs.arrays import host_values
 from fastev.kernels import jit_source, numpy_kernel
 from fastev.kernels.jit_kernel import JitKernel
 
-_NEEDS_A_LINKER = re.compile(rb"rela?\.text|data|const|literal")
+_NEEDS_A_LINKER = re.compile(rb"rela?\.l?text|data|const|literal")
 
 
 def compiled(processor: str) -> dict[str, bytes]:

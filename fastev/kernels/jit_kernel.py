@@ -76,7 +76,7 @@ class JitKernel:
 
     def _by_spans(self, flat: Array) -> Histogram:
         """Each thread takes spans until none is left, so one that starts late holds nobody up."""
-        bounds = np.arange(0, flat.size + _SPAN, _SPAN, np.int64)
+        bounds = np.arange(0, flat.size + _SPAN, _SPAN, dtype=np.int64)
         bounds[-1] = flat.size
         threads = min(cores_to_use(), flat.size // _PER_THREAD) if flat.size >= _PER_THREAD else 1
         slots, statistics = (

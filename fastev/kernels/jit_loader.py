@@ -20,7 +20,7 @@ import numpy as np
 from fastev.kernels import jit_cache
 
 _SOURCES = "kernels/jit_source.py", "kernels/jit_compiler.py", "histogram/table.py"
-_PAGE_EXECUTE_READ = 0x20
+_MEM_COMMIT_AND_RESERVE, _PAGE_READWRITE, _PAGE_EXECUTE_READ = 0x3000, 0x04, 0x20
 
 
 def cached() -> dict[str, bytes] | None:
@@ -40,15 +40,20 @@ def compile_and_keep() -> dict[str, bytes]:
 
 def function(code: bytes, arguments: int) -> Any:
     """It takes 64-bit integers, and releases the GIL. Its memory is no longer writable."""
-    memory = mmap.mmap(-1, len(code), access=mmap.ACCESS_COPY)
-    memory.write(code)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    place = ctypes.c_void_p(address), ctypes.c_size_t(len(code))
-    if sys.platform == "win32":
-        before = ctypes.byref(ctypes.c_ulong())
-        refused = not ctypes.windll.kernel32.VirtualProtect(*place, _PAGE_EXECUTE_READ, before)
+    size, memory = ctypes.c_size_t(len(code)), None
+    if sys.platform == "win32":  # There a mapping cannot gain rights that it was made without.
+        system = ctypes.WinDLL("kernel32")
+        system.VirtualAlloc.restype = ctypes.c_void_p
+        address = system.VirtualAlloc(None, size, _MEM_COMMIT_AND_RESERVE, _PAGE_READWRITE)
+        ctypes.memmove(address, code, len(code))
+        rights = _PAGE_EXECUTE_READ, ctypes.byref(ctypes.c_ulong())
+        refused = not system.VirtualProtect(ctypes.c_void_p(address), size, *rights)
     else:
-        refused = ctypes.CDLL(None).mprotect(*place, mmap.PROT_READ | mmap.PROT_EXEC)
+        memory = mmap.mmap(-1, len(code), mmap.MAP_PRIVATE)
+        memory.write(code)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        rights = mmap.PROT_READ | mmap.PROT_EXEC
+        refused = ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), size, rights)
     if refused:
         raise PermissionError("this system lets no new code run")
     loaded: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)(address)
