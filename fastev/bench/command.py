@@ -56,7 +56,7 @@ def _measure(parts: list[str], quick: bool, device: str) -> dict[str, Any]:
     from fastev.bench.workloads import fresh_workloads, workloads
 
     progress = Console(stderr=True, highlight=False, markup=False)
-    rounds, loops, pairs, processes, imports = (2, 1, 17, 1, 1) if quick else (7, 3, 200, 3, 21)
+    rounds, loops, pairs, processes, imports = (1, 1, 17, 1, 1) if quick else (7, 3, 200, 3, 21)
     steps, every = (1 if quick else 100, 1) if device == "cpu" else (100 if quick else 1000, 100)
     report: dict[str, Any] = {"hardware": measuring.hardware(device)}
     with progress.status("measuring"):

@@ -1,6 +1,6 @@
 """What a program gets with default settings: each run is a new process, with nothing warmed up.
 
-There the compiled kernel has yet to be loaded from the cache, and its loading counts against fastev.
+There the compiled kernel has yet to be loaded from the cache, which counts against fastev.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """That the benchmark runs and checks what it says. Its figures are not judged here."""
 
 import contextlib
+import copy
 import json
 import runpy
 import subprocess
@@ -13,7 +14,7 @@ import torch
 
 import fastev
 from fastev import SummaryWriter
-from fastev.bench import fresh, training
+from fastev.bench import fresh, models, training
 from fastev.bench.agreement import check_agreement
 from fastev.bench.command import bench
 from tests.readers import ROOT, python
@@ -28,6 +29,13 @@ def one_thread(monkeypatch):
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def small_models(monkeypatch):
+    model, batch, optimizer = models.cnn()
+    monkeypatch.setattr(training, "cnn", lambda: (copy.deepcopy(model[:2]), batch[:1], optimizer))
+    monkeypatch.setattr(models, "narrow_gpt2", lambda: models.gpt2(64, 12, 1, 12, (1, 8)))
 
 
 def test_a_quick_run_reports_every_figure(tmp_path, monkeypatch, capfd):
@@ -75,7 +83,6 @@ def test_the_check_notices_different_data(tmp_path, log):
         check_agreement(tmp_path / "one", tmp_path / "other")
 
 
-@pytest.mark.sweep(1)
 @pytest.mark.parametrize("less", [{"grads": False}, {"activations": False}, {"every": 2}])
 def test_the_training_comparison_notices_a_watcher_that_logs_less(less):
     @contextlib.contextmanager
