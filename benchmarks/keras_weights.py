@@ -57,7 +57,7 @@ def counted(log_dir):
     files = Path(log_dir, "train").glob("*tfevents*")
     events = (event for file in files for event in EventFileLoader(str(file)).Load())
     rows = (make_ndarray(value.tensor) for event in events for value in event.summary.value)
-    return sorted(round(buckets[:, 2].sum(dtype=np.float64)) for buckets in rows)
+    return sorted(round(buckets[:, 2].sum(dtype=np.float64)) for buckets in rows if buckets.ndim)
 
 
 def main():
