@@ -8,8 +8,9 @@ from hypothesis.extra import numpy as hnp
 
 from fastev import Histogram
 from tests.kernels.oracle import EDGES, assert_exact
+from tests.sweeps import FULL_SWEEP
 
-pytestmark = pytest.mark.usefixtures("kernel")
+pytestmark = [pytest.mark.usefixtures("kernel"), pytest.mark.sweep(10, torch=5, triton=1)]
 
 FLOATS = [np.float16, np.float32, np.float64]
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
@@ -17,7 +18,7 @@ SIZES = [1, 500, 70_001, 600_011]
 seeded = settings(
     derandomize=True,
     deadline=None,
-    max_examples=60,
+    max_examples=60 if FULL_SWEEP else 8,
     suppress_health_check=list(HealthCheck),
 )
 
@@ -26,17 +27,21 @@ def sample(kind, size, dtype):
     rng = np.random.default_rng(size)
     normal = rng.standard_normal(size)
     values = {
-        "normal": normal,
-        "half zeros": np.maximum(normal, 0),
-        "constant": np.full(size, 0.1),
-        "mostly one value": np.where(normal > 1.7, normal, np.arange(size) // 300_000 * 0.3),
-        "mostly infinite": np.where(normal > 1.7, normal, np.inf),
-        "heavy tails": rng.standard_cauchy(size) ** 3,
-        "narrow": 0.97 + 0.002 * normal,
-        "tiny": normal * 1e-30,
-        "huge": normal * 1e30,
-        "nonfinite": np.where(normal > 2, rng.choice([np.nan, np.inf, -np.inf], size), normal),
-    }[kind]
+        "normal": lambda: normal,
+        "half zeros": lambda: np.maximum(normal, 0),
+        "constant": lambda: np.full(size, 0.1),
+        "mostly one value": lambda: np.where(
+            normal > 1.7, normal, np.arange(size) // 300_000 * 0.3
+        ),
+        "mostly infinite": lambda: np.where(normal > 1.7, normal, np.inf),
+        "heavy tails": lambda: rng.standard_cauchy(size) ** 3,
+        "narrow": lambda: 0.97 + 0.002 * normal,
+        "tiny": lambda: normal * 1e-30,
+        "huge": lambda: normal * 1e30,
+        "nonfinite": lambda: np.where(
+            normal > 2, rng.choice([np.nan, np.inf, -np.inf], size), normal
+        ),
+    }[kind]()
     with np.errstate(all="ignore"):
         return values.astype(dtype)
 
@@ -131,8 +136,8 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [*FLOATS, np.int32])
-def test_layouts(layout, dtype):
-    for side in (12, 800):
+def test_layouts(layout, dtype, kernel):
+    for side in (12, 800 if FULL_SWEEP or kernel != "triton" else 270):
         values = LAYOUTS[layout](
             (100 * sample("normal", side**2, float)).astype(dtype).reshape(side, -1)
         )
