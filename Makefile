@@ -44,7 +44,7 @@ matrix-%: .venv/installed
 	echo grpcio | $(BIN)/uv pip install -q --python .venv-$@ --upgrade --excludes - \
 		-e . pytest pytest-timeout hypothesis tensorboard $(MATRIX_PINS)
 	.venv-$@/bin/python -X context_aware_warnings=0 -m pytest -q -p no:cacheprovider \
-		-k 'not (torch or triton or numba)' \
+		-k 'not (torch or triton or numba or jit)' \
 		tests/test_writer.py tests/test_golden.py tests/test_directories.py \
 		tests/kernels/test_exactness.py tests/format tests/pipeline \
 		tests/test_histogram_statistics.py tests/reading/test_damage.py \
