@@ -8,6 +8,7 @@ import enum
 import functools
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Literal
@@ -28,6 +29,7 @@ from fastev.watching import selection
 from fastev.watching.distributed import ranks
 from fastev.watching.model_index import ModelIndex
 from fastev.watching.options import Options
+from fastev.watching.program_steps import ProgramSteps
 from fastev.watching.schedule import Schedule
 from fastev.watching.selection import Selection, selectors
 from fastev.watching.session import Session
@@ -70,7 +72,8 @@ def watch(
             result. Otherwise one or several, whose steps are counted, or "auto" for whichever step
             the model's parameters. With None, call `step()` after each backward pass.
         every: Log steps 0, `every`, 2 * `every` and so on. With None, only `record` logs.
-        step: The number of the first step, or a callable that gives the current one.
+        step: The number of the first step, or a callable that gives the current one. By default
+            they are the program's own where it has them, so they go on when training resumes.
         weights: The parameters whose values are logged, as they are before the step.
         grads: The parameters whose gradients are logged: accumulated, unscaled and clipped.
         activations: The modules whose outputs are logged. True picks the activation modules and
@@ -81,6 +84,7 @@ def watch(
             them must then call `watch`. By default they do if the model is sharded. With False,
             this rank tells the others nothing, not even its findings.
         checks: Whether every step is checked for faults, or the kinds of finding to look for.
+            A kind after a minus sign, such as "-spike", is left out.
         on_finding: Is called with each `Finding`, as the next step begins. What it raises reaches
             the training loop.
     """
@@ -125,8 +129,10 @@ def watch(
     try:
         for one in old:
             one._replaced = True
-            one._close(explain=False, final=False)
+            one._close(explain=False)
         session.start(optimizers, discovers)
+        if step is None:
+            schedule.find, schedule.shared = ProgramSteps(session), options.merges
         _open.add(watcher)
         beside.append(watcher)
     except BaseException:
@@ -145,7 +151,7 @@ class Watcher:
         self._session, self._group, self._owns_writer = session, group, owns_writer
         self._closed = self._replaced = self._at_exit = False
         self._takes_steps = session.tracer.steps.provisional
-        self._pid = os.getpid()
+        self._pid, self._thread = os.getpid(), threading.get_ident()
         # It is called while the model's parts are still there, so their weights can be logged.
         gone = functools.partial(_model_gone, weakref.ref(self))
         self._model: Any = weakref.ref(session.index.root(), gone)
@@ -224,8 +230,9 @@ class Watcher:
         """The model is gone, or the program ends, and nobody has closed the watcher."""
         if not (self._closed or sys.is_finalizing()) and self._pid == os.getpid():
             trained = self._session.omissions.has_seen_training()
+            final = self._at_exit or threading.get_ident() == self._thread  # MPS takes no other.
             crashed = self._at_exit and hasattr(sys, "last_value")
-            self._close(trained and not crashed, final=trained, everywhere=self._at_exit)
+            self._close(trained and not crashed, final=final, everywhere=self._at_exit)
 
     def _yields_to(self, options: Options, writer: SummaryWriter | None, group: Any) -> bool:
         own = self._session.outlet
@@ -249,7 +256,15 @@ def _model_gone(watcher: weakref.ref[Watcher], _: object) -> None:
 
 def log_next_step(watcher: Watcher) -> None:
     """Whatever its number, for a training that begins at another step than 0."""
-    watcher._session.insist()
+    watcher._session.insist(1)
+
+
+def watch_unasked(watcher: Watcher, late: bool) -> None:
+    """For `fastev run`, whose user cannot pass arguments. If `late`, the first pass is over."""
+    watcher._session.boundary.advises = False
+    if late:
+        watcher._session.insist(2)
+        watcher._session.histograms.activations.restart(False)
 
 
 @atexit.register

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import os
 import random
 import sys
 
@@ -16,6 +15,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import fastev
+from tests.sweeps import FULL_SWEEP
 from tests.watching.models import TORCH, flat, said
 from tests.watching.test_compile import Backend
 
@@ -91,6 +91,8 @@ def set_up(seed):
     chosen = {name: rng.choice(values) for name, values in CHOICES.items()}
     if chosen["body"] == "recurrent" or chosen["checkpointing"] == "offloaded":
         chosen["compile"] = chosen["compile"] and "loss"  # The compiler takes neither.
+    if chosen["body"] == "conv" and chosen["checkpointing"]:
+        chosen["compile"] = chosen["compile"] and "body"  # It cannot recompute a running count.
     if chosen["optimizer"] == "closure" and chosen["precision"] == "scaled":
         chosen["precision"] = "autocast"
     if chosen["sharding"] == "fsdp2":
@@ -122,7 +124,7 @@ def outcome(chosen, watch):
         for part in (net.body, net):
             fully_shard(part, mesh=mesh)
     elif chosen["sharding"]:
-        model = nn.parallel.DistributedDataParallel(net, broadcast_buffers=False)
+        model = nn.parallel.DistributedDataParallel(net)
     if chosen["compile"] == "model":
         model = torch.compile(model, backend=backend)
     elif chosen["compile"] == "loss":
@@ -169,7 +171,7 @@ def outcome(chosen, watch):
     return values, (len(backend.graphs), backend.runs, counts)
 
 
-@pytest.mark.parametrize("seed", range(400 if os.environ.get("FULL_SWEEP") else 24))
+@pytest.mark.parametrize("seed", range(400 if FULL_SWEEP else 24))
 def test_watching_changes_nothing(writer, seed, recwarn, monkeypatch):
     chosen = set_up(seed)
     monkeypatch.setenv("FASTEV_KERNEL", chosen["kernel"])
