@@ -83,7 +83,7 @@ class Session(Subscriber):
             self.announcer.is_first_watcher = self._conflicts.is_first_watcher
         self._scalars = StepScalars(self.announcer)
         self.peers = peers = Peers(
-            team, mailbox, index, self.announcer, self._check, boundary.warn_once
+            team, mailbox, index, self.announcer, self._check, boundary.warn_once, lambda: schedule.offset
         )
         self._measurements = Measurements(index, Meter(), tracer.events, self._runner, peers.add)
         self._step: Step | None = None
@@ -103,6 +103,8 @@ class Session(Subscriber):
     def step_by_hand(self) -> None:
         """At the first, a watcher that was following optimizers begins again."""
         steps = self.tracer.steps
+        if self.tracer.engines.drive:  # Only their own steps have the gradients.
+            return
         if not self.tracer.optimizers.by_hand:
             self.tracer.count_by_hand()
             if steps.ended:
@@ -159,6 +161,8 @@ class Session(Subscriber):
 
     def pre_backward(self, backward: Backward) -> None:
         if backward.reaches_model:
+            if self._mailbox and not (self._mailbox.is_used or self.index.is_sharded):
+                self.index.refresh()  # It may have been sharded since `watch` was called.
             self.peers.note_backward()
 
     def post_step(self) -> None:

@@ -46,7 +46,9 @@ class FSDPOnCpus(pl.strategies.FSDPStrategy):
 
 class DeepSpeedOnCpus(pl.strategies.DeepSpeedStrategy):
     def setup_environment(self):
-        pl.strategies.DDPStrategy.setup_environment(self)
+        self.set_world_ranks()
+        self._init_config_if_needed()
+        deepspeed_on_cpus().init_distributed("gloo")
 
 
 def under_lightning(rank, writer, stage=None, fault=None, **options):
@@ -54,8 +56,8 @@ def under_lightning(rank, writer, stage=None, fault=None, **options):
     if stage is None:
         strategy = FSDPOnCpus(**where, **options)
     else:
-        deepspeed_on_cpus()
         strategy = DeepSpeedOnCpus(config=configuration(stage), **where)
+        strategy.parallel_devices = [torch.device("cpu", number) for number in (0, 1)]
         strategy.config.pop("gradient_accumulation_steps")
     run = Path(writer.log_dir)
     watch = lightning.Watch(every=EVERY, stop_on="nonfinite")
@@ -84,6 +86,10 @@ scenario("lightning_nan", under_lightning, stage=2, fault="nan")
 
 def under_trainer(rank, writer, stage):
     class Ours(Trainer):
+        def create_optimizer(self, *args):
+            self.optimizer = optimizer_for(net)
+            return self.optimizer
+
         def compute_loss(self, model, inputs, **options):
             return loss_of(model, net, self.state.global_step, rank, next(parts))
 
@@ -104,9 +110,7 @@ def under_trainer(rank, writer, stage):
             disable_tqdm=True,
         )
         data = [{"x": torch.zeros(1)}] * 1000
-        watch = transformers.Watch(every=1)
-        options = {"callbacks": [watch], "optimizers": (optimizer_for(net), None)}
-        Ours(net, arguments, train_dataset=data, **options).train()
+        Ours(net, arguments, train_dataset=data, callbacks=[transformers.Watch(every=1)]).train()
 
 
 scenario("trainer_zero3", under_trainer, stage=3)

@@ -70,6 +70,7 @@ def assert_as_twin(run, error=1e-4, inside="", first=0, every=EVERY, updates=Fal
         "fsdp_scaled",
         "fsdp_early_merged",
         *ZERO,
+        "zero2_by_hand",
         "zero2_offload",
         "zero3_offload",
     ],
@@ -164,7 +165,7 @@ def test_checks_of_gradients_find_what_they_do_in_the_twin(outcome, name, tmp_pa
     [wanted] = watcher.findings
     [found] = stored(outcome(name, warns=True).run).findings
     assert wanted.where[0].startswith("blocks.1")
-    assert found == wanted
+    assert vars(found) == vars(wanted)
 
 
 def test_counts_travel_and_no_tensor_does(outcome):
@@ -185,7 +186,6 @@ def test_counts_travel_and_no_tensor_does(outcome):
         ("fsdp_local", "without distributed=False"),
         ("fsdp_early", "after sharding the model"),
         ("fsdp_rank_0", "Call fastev.watch on every rank"),
-        ("zero2_by_hand", "do not call watcher.step()"),
         ("zero2_autocast", "float16 autocast"),
     ],
 )
@@ -193,9 +193,7 @@ def test_what_cannot_be_seen_is_left_out_with_one_warning(outcome, name, why):
     got = outcome(name, warns=True)
     [warning] = got.warnings
     assert why in warning
-    assert {tag.partition("/")[0] for tag in got.found} == {"activations"} | (
-        {"weights"} if name == "zero2_by_hand" else set()  # From before the engine had stepped.
-    )
+    assert {tag.partition("/")[0] for tag in got.found} == {"activations"}
     numbers = scalars(got.run)
     assert "health/grad_norm" not in numbers
     if name == "fsdp_early":  # Norms need no merging of histograms.

@@ -203,6 +203,12 @@ def test_all_ranks_hear_of_the_origin_at_the_same_step(outcome):
     ] * 2
 
 
+def test_other_ranks_findings_and_coverage_are_at_the_runs_steps(outcome):
+    run = outcome("nan_after_a_resume_that_only_rank_0_knows_of", warns=True).run
+    assert told(stored(run).findings) == [("nonfinite", 505, "blocks.2", 1)]
+    assert covered(run, "nonfinite") == {0: [(500, 507)], 1: [(500, 507)]}
+
+
 def test_two_origins_are_two_faults(outcome):
     found = told(stored(outcome("nan_on_both", warns=True).run).findings)
     assert sorted(found) == [("nonfinite", 5, "blocks.1", 0), ("nonfinite", 5, "blocks.2", 1)]

@@ -281,6 +281,12 @@ def nan_on_the_devices_path(rank, writer):
 
 
 @scenario
+def nan_after_a_resume_that_only_rank_0_knows_of(rank, writer):
+    with fastev.SummaryWriter(writer.log_dir, purge_step=500) as resumed:
+        return faulty(rank, None if rank else resumed, {(1, 5): (2, nan)})
+
+
+@scenario
 def nan_with_one_directory(rank, writer):
     with fastev.SummaryWriter(Path(writer.log_dir).parent / "0") as shared:
         return faulty(rank, shared, {(1, 5): (2, nan)})

@@ -178,6 +178,8 @@ _losses: dict[int, set[torch.dtype]] = {}  # By the engine's id.
 def _heard_backward(method: Callable[..., Any]) -> Callable[..., Any]:
     def backward(self: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
         _losses.setdefault(id(self), set()).add(getattr(loss, "dtype", torch.float32))
+        for listener in list(_patches[_engine_class()].listeners):
+            listener.engine_seen(self)
         return method(self, loss, *args, **kwargs)
 
     return backward
@@ -190,7 +192,7 @@ def _heard_step(method: Callable[..., Any]) -> Callable[..., Any]:
         try:
             _final.update(map(id, self.module.parameters()))
             for listener in listeners:
-                listener.engine_called(step)
+                listener.engine_called(self, step)
             _final.clear()
             result = method(self, *args, **kwargs)
             done = True
@@ -207,8 +209,8 @@ _patches: dict[type, Patch] = {}
 
 
 def engines() -> list[Patch]:
-    """The patch, once DeepSpeed is imported. Its listeners have `engine_called(make_step)` and
-    `engine_returned(done)`."""
+    """The patch, once DeepSpeed is imported. Its listeners have `engine_seen(engine)`,
+    `engine_called(engine, make_step)` and `engine_returned(done)`."""
     if (kind := _engine_class()) and kind not in _patches:
         wraps = {"backward": _heard_backward, "_take_model_step": _heard_step}
         _patches[kind] = Patch(kind, wraps, _losses.clear)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from fastev.checks import findings
@@ -48,13 +48,13 @@ class _Claim(NamedTuple):
 
 
 class Origins:
-    """`mixes` says whether ranks exchange values within a forward pass."""
+    """`mixes` says whether ranks exchange values within a pass. For `offset`, see `Peers`."""
 
-    def __init__(self, mailbox: Mailbox, rank: int | None, mixes: bool) -> None:
+    def __init__(self, mailbox: Mailbox, rank: int | None, mixes: bool, offset: Callable[[], int]) -> None:
         self.held: list[tuple[int, _Claim]] = []  # Each with when it is due.
         self.now = 0
         """How many steps have begun."""
-        self._mailbox, self._rank, self._mixes = mailbox, rank, mixes
+        self._mailbox, self._rank, self._mixes, self._offset = mailbox, rank, mixes, offset
         self._read = 0
         self._first: list[_Claim] = []  # Those that nothing explains.
         self._told: list[_Claim] = []
@@ -69,7 +69,8 @@ class Origins:
                 depth = min(odd, default=len(record.calls)) * self._mixes
         loss = abs(record.loss or 0)
         claim = _Claim(finding, record.age, causes, depth, loss if loss < math.inf else math.inf)
-        self._mailbox.publish([findings.encoded(finding).decode(), *claim[1:]])
+        sent = dataclasses.replace(finding, step=finding.step - self._offset())
+        self._mailbox.publish([findings.encoded(sent).decode(), *claim[1:]])
         is_due = not depth or self._mailbox.joined() == 1
         self.held.append((self.now + lag * (not is_due), claim))
 
@@ -80,7 +81,8 @@ class Origins:
         """
         for data, *rest in self._mailbox.notices(self._read):
             self._read += 1
-            claim = _Claim(findings.decoded(data), *rest)
+            sent = findings.decoded(data)
+            claim = _Claim(dataclasses.replace(sent, step=sent.step + self._offset()), *rest)
             if claim.finding.rank != self._rank:
                 self.held.append((self.now + lag * bool(claim.depth), claim))
         age = max((one.age for due, one in self.held if everything or due <= self.now), default=-1)

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from typing import Any
 
 from fastev.checks import coverage
+from fastev.checks.coverage import Coverage
 from fastev.checks.findings import Finding
 from fastev.checks.runner import Runner
 from fastev.checks.step_record import StepRecord
-from fastev.runtime.diagnostics import WarnOnce
 from fastev.watching.announcer import Announcer
 from fastev.watching.distributed.mailbox import Mailbox
 from fastev.watching.distributed.origins import Origins
@@ -33,7 +33,11 @@ _MOST_COMPARISONS = 8
 
 
 class Peers:
-    """`check` is given each record once it is whole. Without a mailbox, this rank is alone."""
+    """`check` is given each record once it is whole. Without a mailbox, this rank is alone.
+
+    `offset` gives how far the steps have been moved to the program's own. Only a rank with a writer
+    may know of a resume, so steps travel without it.
+    """
 
     def __init__(
         self,
@@ -42,15 +46,16 @@ class Peers:
         index: ModelIndex,
         announcer: Announcer,
         check: Callable[[StepRecord], None],
-        warn: WarnOnce,
+        warn: Callable[[str], None],
+        offset: Callable[[], int],
     ) -> None:
         self.kinds: set[str] = set()
         """Those that this rank has found, whether or not they have been told yet."""
         self._team, self._mailbox, self._index = team, mailbox, index
-        self._announcer, self._check = announcer, check
+        self._announcer, self._check, self._offset = announcer, check, offset
         self._runner: Runner = announcer.runner
         self._records = WholeRecords(index, mailbox, warn)
-        self._origins = mailbox and Origins(mailbox, announcer.rank, team.mixes)
+        self._origins = mailbox and Origins(mailbox, announcer.rank, team.mixes, offset)
         self._last = StepRecord(0, 0, {})
         self._numbers: dict[tuple[int, int], list[dict[str, Any]]] = {}  # By age and step.
         self._next_poll = 0.0
@@ -80,7 +85,7 @@ class Peers:
             self._last = record
             self._check(record)
             if (shared := self._runner.take_shared()) and is_sampled(record.age):
-                at = {"at": [record.age, record.step], "rank": self._announcer.rank}
+                at = {"at": [record.age, record.step - self._offset()], "rank": self._announcer.rank}
                 self._send({"numbers": shared, "peers": self._team.data_group, **at})
 
     def found(self, finding: Finding) -> None:
@@ -95,7 +100,8 @@ class Peers:
     def store_coverage(self, step: int) -> None:
         entries, mailbox = self._announcer.take_coverage(), self._mailbox
         if entries and mailbox and mailbox.rank and mailbox.is_used:
-            mailbox.post({"coverage": coverage.encoded(entries).decode(), "step": step})
+            sent = coverage.encoded(_moved(entries, -self._offset())).decode()
+            mailbox.post({"coverage": sent, "step": step - self._offset()})
         if entries and self._stores():
             self._announcer.store(entries, step)
 
@@ -154,7 +160,8 @@ class Peers:
 
     def _hear(self, message: dict[str, Any]) -> None:
         if "coverage" in message:
-            self._announcer.store(coverage.decoded(message["coverage"]), message["step"])
+            entries = _moved(coverage.decoded(message["coverage"]), self._offset())
+            self._announcer.store(entries, message["step"] + self._offset())
         else:
             self._numbers.setdefault(tuple(message["at"]), []).append(message)
 
@@ -167,6 +174,13 @@ class Peers:
             groups: dict[object, dict[int, Any]] = {}
             for message in sorted(self._numbers.pop(at), key=lambda one: int(one["rank"])):
                 groups.setdefault(message["peers"], {})[message["rank"]] = message["numbers"]
-            for finding in self._runner.compare(at[1], list(groups.values())):
+            for finding in self._runner.compare(at[1] + self._offset(), list(groups.values())):
                 self.kinds.add(finding.kind)
                 self._announcer.tell(dataclasses.replace(finding, prefix=self._announcer.prefix))
+
+
+def _moved(entries: list[Coverage], by: int) -> list[Coverage]:
+    return [
+        dataclasses.replace(one, steps=tuple((a + by, b + by) for a, b in one.steps))
+        for one in entries
+    ]

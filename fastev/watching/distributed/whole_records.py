@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fastev.checks.step_record import Change, StepRecord, total
 from fastev.checks.tags import UNCLIPPED_NORM
-from fastev.runtime.diagnostics import WarnOnce
 from fastev.watching.distributed.mailbox import KEPT, Mailbox
 from fastev.watching.model_index import ModelIndex
 
@@ -26,7 +25,7 @@ _SETS = "held", "orphans"
 
 
 class WholeRecords:
-    def __init__(self, index: ModelIndex, mailbox: Mailbox | None, warn: WarnOnce) -> None:
+    def __init__(self, index: ModelIndex, mailbox: Mailbox | None, warn: Callable[[str], None]) -> None:
         self.waiting: collections.deque[tuple[StepRecord, bool]] = collections.deque()
         self._index, self._mailbox, self._warn = index, mailbox, warn
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,12 @@ class Engines:
         self._index, self._tracer = index, tracer
         self._patches: list[Any] = []
         self._update: Update | None = None
+        self._ours = weakref.WeakKeyDictionary[Any, bool]()  # By the engine.
+
+    @property
+    def drive(self) -> bool:
+        """Whether one trains the model."""
+        return any(self._ours.values())
 
     def listen(self) -> None:
         """DeepSpeed may be imported at any time."""
@@ -35,8 +42,14 @@ class Engines:
         for patch in self._patches:
             patch.stop(self)
 
-    def engine_called(self, make_step: Callable[[], EngineStep]) -> None:
-        self._tracer.guard(self._before, make_step)
+    def engine_seen(self, engine: Any) -> None:
+        if engine not in self._ours:
+            self._tracer.guard(self._consider, engine)
+
+    def engine_called(self, engine: Any, make_step: Callable[[], EngineStep]) -> None:
+        self.engine_seen(engine)
+        if self._ours.get(engine):
+            self._tracer.guard(self._before, make_step)
 
     def engine_returned(self, done: bool) -> None:
         update, self._update = self._update, None
@@ -44,20 +57,20 @@ class Engines:
         if update:
             self._tracer.guard(self._after, update, done)
 
+    def _consider(self, engine: Any) -> None:
+        tracer, optimizers = self._tracer, self._tracer.optimizers
+        self._ours[engine] = False
+        self._index.refresh()
+        if self._index.names_behind(map(id, engine.module.parameters())):
+            optimizer = engine.basic_optimizer
+            if tracer.discovery.discovers or optimizers.by_hand:
+                tracer.steps.admit(optimizers.follow(optimizer), ())
+            self._ours[engine] = optimizer in optimizers.followed
+
     def _before(self, make_step: Callable[[], EngineStep]) -> None:
         index, tracer, step = self._index, self._tracer, make_step()
         optimizers, optimizer = tracer.optimizers, step.optimizer
-        if optimizer not in optimizers.followed or not tracer.steps.ended:
-            index.refresh()
-        if not (held := index.names_behind(map(id, step.parameters))):
-            return
-        if optimizers.by_hand:
-            index.why_hidden = "DeepSpeed has them only in its own step; do not call watcher.step()"
-            return
-        if optimizer not in optimizers.followed:
-            if not tracer.discovery.discovers:
-                return
-            tracer.steps.admit(optimizers.follow(optimizer), ())
+        held = index.names_behind(map(id, step.parameters))
         optimizers.in_engine = True
         index.why_hidden = index.why_hidden or step.why_hidden
         if tracer.steps.join(optimizers.followed[optimizer]):

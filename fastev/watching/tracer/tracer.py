@@ -42,7 +42,7 @@ class Tracer:
         self.optimizers = Optimizers(index, self.steps, self.guard, self.refresh)
         self.discovery = Discovery(index, emit, self.steps, self.optimizers, self.guard)
         self.forward = Forward(index, emit, self._pass_begins, self._pass_failed)
-        self._engines = Engines(index, self)
+        self.engines = Engines(index, self)
         self._index, self._boundary = index, boundary
         self._refreshed_at = -1
         self._patches = [
@@ -84,7 +84,7 @@ class Tracer:
         if everywhere:
             self.discovery.stop()
             self.optimizers.remove()
-            self._engines.stop()
+            self.engines.stop()
             for patch, listener in self._patches:
                 patch.stop(listener)
 
@@ -103,7 +103,7 @@ class Tracer:
         if self.stopped:
             return
         index, forward = self._index, self.forward
-        self._engines.listen()
+        self.engines.listen()
         if prepare and not in_step:
             self.events.emit("prepare")
         if forward.hooks.plain.traced:
@@ -139,7 +139,7 @@ class Tracer:
         if self.stopped or self._is_capturing():
             return False
         self.optimizers.mend()
-        self._engines.listen()
+        self.engines.listen()
         return True
 
     def _pass_failed(self, error: BaseException) -> None:
