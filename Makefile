@@ -4,7 +4,7 @@ OLDEST_PYTHON ?= 3.10
 NEWEST_PYTHON ?= 3.14
 FREE_THREADED_PYTHON ?= 3.14t
 
-.PHONY: demo test test-long lint chromium test-matrix test-torch test-tensorflow test-trackers bench bench-peers screenshots proto
+.PHONY: demo test test-long lint chromium test-matrix test-torch test-tensorflow test-trackers bench bench-peers screenshots checks-page proto
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/digits.py
@@ -80,6 +80,9 @@ bench-peers: .venv/installed
 screenshots: chromium
 	$(BIN)/python -m docs.screenshots
 	$(BIN)/python -m docs.report_screenshots
+
+checks-page: .venv/installed
+	$(BIN)/python -m docs.check_examples
 
 # This protoc is the last that does not stamp its output with a least runtime version.
 proto: .venv/installed

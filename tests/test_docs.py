@@ -75,7 +75,8 @@ def test_the_examples_run(page, tmp_path):
 
 
 def test_few_examples_are_left_out():
-    manual = "".join(page.read_text() for page in PAGES)
+    """`tests/checks/test_examples.py` runs those of the checks' page."""
+    manual = "".join(page.read_text() for page in PAGES if page.stem != "checks")
     assert manual.count("```py") - len(blocks(manual, "python")) <= MOST_NOT_RUN
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+import fastev
 from fastev import SummaryWriter
 from fastev.format.records import file_header
 from tests import readers
@@ -47,3 +48,14 @@ def test_tensorboard_opens_the_golden_run():
         "raw": 3,
     }
     assert len(readers.values(GOLDEN)) == 9
+
+
+def test_the_findings_of_format_2_open_whole():
+    run = fastev.read(GOLDEN / "format2")["."]
+    first, second = run.findings
+    assert (first.kind, first.step, first.where) == ("nonfinite", 1, ("weight",))
+    assert (first.prefix, first.rank, first.numbers) == ("critic", None, {})
+    assert first.message.startswith("NaN was in weight when this step began")
+    assert second == fastev.Finding("spike", 7, ("fc",), "it leapt", rank=1, prefix="a/b")
+    assert "NaN or infinite values at step 1" in run.text["critic/health/nonfinite"].values[0]
+    assert run.coverage == []

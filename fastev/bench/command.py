@@ -52,7 +52,7 @@ def _measure(parts: list[str], quick: bool, device: str) -> dict[str, Any]:
     from rich.console import Console
 
     from fastev.bench import fresh, measuring, models, training
-    from fastev.bench.steps import step_costs
+    from fastev.bench.steps import STUBBED, step_costs
     from fastev.bench.workloads import fresh_workloads, workloads
 
     progress = Console(stderr=True, highlight=False, markup=False)
@@ -78,7 +78,7 @@ def _measure(parts: list[str], quick: bool, device: str) -> dict[str, Any]:
         if "launches" in parts:
             cases += [("narrow GPT-2", models.narrow_gpt2, None)]
             if device == "cpu" and not quick:
-                cases += [("narrow GPT-2, device's path", models.narrow_gpt2, "torch")]
+                cases += [("narrow GPT-2, device's path", models.narrow_gpt2, STUBBED)]
         for name, setup, kernel in cases:
             progress.print(f"each kind of step: {name}")
             make = functools.partial(models.Training, setup, device)

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
 
 import fastev
 from fastev.bench.measuring import settle, start_clock, using
 from fastev.bench.models import Training
+
+STUBBED = "stubbed"
+"""In place of a kernel: the device's path on the CPU, less the arithmetic of its norms."""
 
 _LOGGED_EVERY = 100
 _SAMPLED = range(16, 256, 16)
@@ -61,7 +68,7 @@ def step_costs(
 
 def _run(watched: Training, alone: Training, steps: int, kernel: str | None) -> Iterator[_Pair]:
     """A pair for each step, and one for closing."""
-    with using(kernel), tempfile.TemporaryDirectory() as run:
+    with _stubbed() if kernel == STUBBED else using(kernel), tempfile.TemporaryDirectory() as run:
         with (
             fastev.SummaryWriter(run) as writer,
             fastev.watch(watched.model, writer, optimizer=watched.optimizer),
@@ -78,3 +85,14 @@ def _run(watched: Training, alone: Training, steps: int, kernel: str | None) -> 
                 yield _Pair(seconds[alone], seconds[watched] - seconds[alone])
             start = start_clock()
         yield _Pair(0.0, start_clock() - start)
+
+
+@contextlib.contextmanager
+def _stubbed() -> Iterator[None]:
+    """A GPU would take the norms while the host goes on. The host still makes a tensor for each."""
+
+    def norms_of(tensors: list[Any], order: float, dtype: torch.dtype) -> list[torch.Tensor]:
+        return list(torch.ones(len(tensors), dtype=dtype).unbind())
+
+    with using("torch"), mock.patch("fastev.watching.meter.norms_of", norms_of):
+        yield
