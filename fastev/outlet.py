@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -64,6 +65,10 @@ class Outlet:
         """Whether the writer has been closed, and has logged nothing since."""
         encoder = self._recorder.pipeline.encoder
         return self._recorder.was_closed and encoder.phase is Phase.CLOSED and not encoder.queue
+
+    def is_deleted(self) -> bool:
+        """Whether the run's directory on a disk is gone, so that logging would make it again."""
+        return "://" not in self.root and not os.path.isdir(self.root)
 
     def is_first(self, key: object) -> bool:
         """Whether this writer has not been asked about `key` before."""

@@ -235,6 +235,10 @@ class Watcher:
     def _abandon(self) -> None:
         """The model is gone, or the program ends, and nobody has closed the watcher."""
         if not (self._closed or sys.is_finalizing()) and self._pid == os.getpid():
+            if (outlet := self._session.outlet) and outlet.is_closed() and outlet.is_deleted():
+                self._closed = True
+                self._session.tracer.stop(self._at_exit)
+                return
             trained = self._session.omissions.has_seen_training()
             final = self._at_exit or threading.get_ident() == self._thread  # MPS takes no other.
             crashed = self._at_exit and hasattr(sys, "last_value")

@@ -212,6 +212,7 @@ class Measurements(Subscriber):
             self._note_norms(current, "buffers", *index.buffers())
         if "weights" not in current.norms and (record.sampled or meter.in_doubt):
             self._note_norms(current, "weights", *index.readable(every=record.sampled))
+        meter.in_doubt = False
         if record.sampled and self._samples_wanted:
             if first:
                 record.probed = {key: one.found[key] for one in probes for key in one.found}

@@ -53,7 +53,7 @@ class Meter:
 
     def __init__(self) -> None:
         self.in_doubt = False
-        """Whether a norm since the last `send` is not known to be finite."""
+        """Whether a norm since this was last cleared is not known to be finite."""
         self._unsent: weakref.WeakSet[Later] = weakref.WeakSet()
         self._host = not forces_device_kernel()
 
@@ -162,7 +162,6 @@ class Meter:
 
     def send(self) -> list[Download]:
         """Start fetching all that has been measured on devices and is still wanted."""
-        self.in_doubt = False
         if not self._unsent:
             return []
         unsent, self._unsent = list(self._unsent), weakref.WeakSet()

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -243,3 +244,15 @@ def test_a_function_that_cannot_be_seen_is_named(writer, run, recwarn, hidden):
     assert "such as blocks.0.relu()" in warning
     assert not [tag for tag in steps(run) if "relu" in tag]
     assert names(run, "activations" if hidden == "checkpointed" else "eval/activations")
+
+
+def test_a_run_that_is_closed_and_deleted_is_not_made_again(writer, run):
+    model = mlp()
+    fastev.watch(model, writer)
+    train(model, sgd(model), 2)
+    writer.close()
+    shutil.rmtree(run)
+    del model
+    gc.collect()
+    writer.close()
+    assert not run.exists()
