@@ -31,6 +31,7 @@ def placing(watched: Series[Array], own: Series[Array]) -> Callable[[Array], Arr
 
     def place(steps: Array) -> Array:
         beyond = steps - np.clip(steps, ours[0], ours[-1])
-        return np.asarray(np.interp(steps, ours, theirs) + slope * beyond)
+        placed = np.interp(steps, ours, theirs) + slope * beyond
+        return np.asarray(np.maximum(placed, min(theirs.min(), 0)))
 
     return place

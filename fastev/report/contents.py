@@ -113,10 +113,11 @@ class Contents:
 
     @property
     def steps(self) -> tuple[int, int] | None:
-        """The program's own, if the watcher's are in other units."""
+        """In the program's own units, if the watcher's are others."""
         scalars = self._run.scalars
         if self._placing:
-            return _ends([scalars[tag] for tag in self._own if not self._is_watchers(tag)])
+            steps = np.concatenate([self.placed(tag, self._curve(tag)).steps for tag in scalars])
+            return round(steps.min()), round(steps.max())
         return _ends([*scalars.values(), *self._run.histograms.values()])
 
     @property

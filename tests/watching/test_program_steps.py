@@ -108,7 +108,8 @@ def test_a_finding_is_placed_on_curves_in_other_units(writer, run, recwarn):
     writer.close()
     contents = Contents(fastev.read(run, overlaps="replace")["."])
     [finding] = watcher.findings
-    assert (finding.step, contents.steps, contents.watched_steps) == (45, (1000, 8000), (0, 80))
+    assert (finding.step, contents.watched_steps) == (45, (0, 80))
+    assert contents.steps == pytest.approx((1000, 9000), abs=150)
     assert 5400 <= (place := contents.place_of(finding)) <= 5700
     assert f"watch's step 45 (near {place:,} on" in as_text({".": contents}, 200)
 
