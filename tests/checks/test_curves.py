@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from fastev.checks.base import Curve
-from fastev.report import rules
+from fastev.checks.runner import check_curves
 from fastev.report.curves import is_loss
 
 
@@ -16,7 +16,7 @@ def curve(values):
 
 
 def found(values, tag="loss"):
-    return [(one.kind, one.step) for one in rules.findings({tag: curve(values)}, {})]
+    return [(one.kind, one.step) for one in check_curves({tag: curve(values)}, {})]
 
 
 def falling(seed, count=500):
@@ -89,7 +89,7 @@ def test_real_training_is_quiet(batch, rate):
     ],
 )
 def test_a_histogram_must_break_and_stay_broken(tag, flags, steps):
-    assert [one.step for one in rules.findings({}, {tag: curve(flags)})] == steps
+    assert [one.step for one in check_curves({}, {tag: curve(flags)})] == steps
 
 
 def test_which_tags_are_losses():
