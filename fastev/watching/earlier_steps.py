@@ -48,7 +48,9 @@ class EarlierSteps:
         if not ends:
             return 0, 0
         named = dict(zip(index.names, index.weights(), strict=True))
-        names = [name for name, tag in self._tags.items() if tag in scalars and name not in index.splits]
+        names = [
+            name for name, tag in self._tags.items() if tag in scalars and name not in index.splits
+        ]
         names = [name for name in names if named.get(name) is not None and is_plain(named[name])]
         if not names:
             return max(ends), max(ends)

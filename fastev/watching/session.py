@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from torch.optim import Optimizer
 
@@ -83,7 +82,13 @@ class Session(Subscriber):
             self.announcer.is_first_watcher = self._conflicts.is_first_watcher
         self._scalars = StepScalars(self.announcer)
         self.peers = peers = Peers(
-            team, mailbox, index, self.announcer, self._check, boundary.warn_once, lambda: schedule.offset
+            team,
+            mailbox,
+            index,
+            self.announcer,
+            self._check,
+            boundary.warn_once,
+            lambda: schedule.offset,
         )
         self._measurements = Measurements(index, Meter(), tracer.events, self._runner, peers.add)
         self._step: Step | None = None

@@ -416,7 +416,10 @@ def the_end(rank, writer):
     """One watcher closes after the group is destroyed, as at the exit of most scripts. The other
     outlives rank 0, which serves the store. This scenario comes last."""
     model, survivor = nn.parallel.DistributedDataParallel(mlp()), Residual()
-    watchers = [fastev.watch(one, None if rank else writer, prefix=name) for one, name in ((model, ""), (survivor, "b"))]
+    watchers = [
+        fastev.watch(one, None if rank else writer, prefix=name)
+        for one, name in ((model, ""), (survivor, "b"))
+    ]
     fit(model, sgd(model), 5)
     fit(survivor, optimizer := adam(survivor), 2)
     store = dist.distributed_c10d._get_default_store()

@@ -50,7 +50,9 @@ class _Claim(NamedTuple):
 class Origins:
     """`mixes` says whether ranks exchange values within a pass. For `offset`, see `Peers`."""
 
-    def __init__(self, mailbox: Mailbox, rank: int | None, mixes: bool, offset: Callable[[], int]) -> None:
+    def __init__(
+        self, mailbox: Mailbox, rank: int | None, mixes: bool, offset: Callable[[], int]
+    ) -> None:
         self.held: list[tuple[int, _Claim]] = []  # Each with when it is due.
         self.now = 0
         """How many steps have begun."""

@@ -85,7 +85,10 @@ class Peers:
             self._last = record
             self._check(record)
             if (shared := self._runner.take_shared()) and is_sampled(record.age):
-                at = {"at": [record.age, record.step - self._offset()], "rank": self._announcer.rank}
+                at = {
+                    "at": [record.age, record.step - self._offset()],
+                    "rank": self._announcer.rank,
+                }
                 self._send({"numbers": shared, "peers": self._team.data_group, **at})
 
     def found(self, finding: Finding) -> None:

@@ -25,7 +25,9 @@ _SETS = "held", "orphans"
 
 
 class WholeRecords:
-    def __init__(self, index: ModelIndex, mailbox: Mailbox | None, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, index: ModelIndex, mailbox: Mailbox | None, warn: Callable[[str], None]
+    ) -> None:
         self.waiting: collections.deque[tuple[StepRecord, bool]] = collections.deque()
         self._index, self._mailbox, self._warn = index, mailbox, warn
 
