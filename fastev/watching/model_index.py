@@ -239,8 +239,8 @@ class ModelIndex:
         for name, one in named.items():
             keys = shards[name].keys if name in shards else ()
             self.all_ids[keys[0] if keys else id(one)] = one.requires_grad
-            for key in keys:
-                self.behind.setdefault(key, []).append(name)
+            for known in keys:
+                self.behind.setdefault(known, []).append(name)
         named = {name: one for name, one in named.items() if name in shards or _is_ready(one)}
         self.has_lazy = len(named) < count
         values = {name: self._weight(one, shards.get(name)) for name, one in named.items()}

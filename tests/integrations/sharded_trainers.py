@@ -27,7 +27,9 @@ class Module(pl.LightningModule):
         self.net = Net(fault)
 
     def training_step(self, batch, number):
-        return loss_of(self.net, self.net, number // 2, self.global_rank, number % 2)
+        loss = loss_of(self.net, self.net, number // 2, self.global_rank, number % 2)
+        # Lightning and DeepSpeed each divide it by the number of passes.
+        return 2 * loss if isinstance(self.trainer.strategy, DeepSpeedOnCpus) else loss
 
     def configure_optimizers(self):
         return optimizer_for(self.trainer.model)

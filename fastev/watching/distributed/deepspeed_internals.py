@@ -132,10 +132,12 @@ class EngineStep:
         config = getattr(own, "loss_scale_config", None)
         self.scale = float(scale or getattr(config, "cur_scale", 1))
         # After `loss.backward()` it divides the gradients, not the loss, by the number of passes.
-        undivided = not losses and engine.gradient_accumulation_steps() > 1
+        # Under Lightning, both divide the loss.
+        is_mean = losses and not hasattr(engine.module, "training_step")
+        misdivided = not is_mean and engine.gradient_accumulation_steps() > 1
         # A float16 loss may overflow, and without ZeRO some versions do not apply their scale.
         doubtful = self.scale > 1 and (torch.float16 in losses or not engine.zero_optimization())
-        self.shows_loss = not (undivided or doubtful or self.why_hidden)
+        self.shows_loss = not (misdivided or doubtful or self.why_hidden)
         getattr(own, "_wait_for_offload_copies", bool)()  # As its step does first.
 
     def divisor(self, add_up: Callable[[float], float | None]) -> float | None:
