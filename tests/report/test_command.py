@@ -36,7 +36,8 @@ def test_the_stored_findings_are_shown_once(tmp_path, prefix):
     findings, _ = train(tmp_path, breaks_at=43, prefix=prefix)
     [run] = as_json(tmp_path).values()
     assert [one["step"] for one in run["findings"]] == [43]
-    assert run["findings"] == json.loads(json.dumps(list(map(dataclasses.asdict, findings))))
+    fields = [dataclasses.asdict(finding) | {"own_step": None} for finding in findings]
+    assert run["findings"] == json.loads(json.dumps(fields))
     assert run["losses"]["train/loss"]["last"] == {"step": 59, "value": "NaN"}
     status, text = report(tmp_path, "--check")
     assert status == 1 and findings[0].message in " ".join(text.split())
@@ -46,7 +47,8 @@ def test_the_stored_findings_are_shown_once(tmp_path, prefix):
 def test_a_watcher_without_checks_gets_the_rules(tmp_path):
     train(tmp_path, breaks_at=43, checks=False)
     [finding] = as_json(tmp_path)["."]["findings"]
-    assert (finding["kind"], finding["step"], finding["where"]) == ("nonfinite", 43, ["train/loss"])
+    assert (finding["kind"], finding["step"]) == ("nonfinite", 43)
+    assert finding["where"] == ["health/loss", "train/loss"]
 
 
 @pytest.mark.parametrize("module", [tensorboard, tensorboardX, fastev])
