@@ -766,7 +766,7 @@ packing = Patch(
 
 
 def group_store(group: Any) -> Any:
-    """The key-value store of a process group. Missing: None, so ranks meet with no handshake."""
+    """The key-value store of a process group. Missing: None, so each rank watches alone."""
     find = _find("torch.distributed.distributed_c10d:_get_process_group_store")
     return find(group) if find else None
 

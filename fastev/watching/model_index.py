@@ -254,8 +254,8 @@ class ModelIndex:
             around, home = list(place.lineage()), weakref.ref(module)
             layer = next((one.path for one in around if id(one.module) in layers), "")
             own = {key: name_of.get(id(p)) for key, p in sharding.parameters_of(module).items()}
-            for key, name in own.items():
-                if name and name == (f"{path}.{key}" if path else key):
+            for key, found in own.items():
+                if found == (name := f"{path}.{key}" if path else key):
                     one = values[name]
                     dtype = str(one.dtype).removeprefix("torch.")
                     facts = (

@@ -177,7 +177,7 @@ def test_a_graph_and_a_histogram_under_autocast(lacking, run, recwarn, monkeypat
     assert all(b"Tanh[1]/tanh" in graph for graph in graphs)
 
 
-def test_ranks_merge_without_a_store(run, tmp_path, monkeypatch):
+def test_without_a_store_a_rank_logs_its_own_view(run, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     [name] = [name for name in NAMES if name.endswith("_store")]
     model = mlp()
@@ -188,7 +188,8 @@ def test_ranks_merge_without_a_store(run, tmp_path, monkeypatch):
         writer = stack.enter_context(package.SummaryWriter(run))
         with package.watch(model, writer, distributed=True) as watcher:
             model(batch())
-            watcher.step()
+            with pytest.warns(UserWarning, match="cannot merge"):
+                watcher.step()
     assert_holds(logged(run)["activations/1", 0], mlp()[:2](batch()))
 
 
