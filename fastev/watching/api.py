@@ -105,7 +105,11 @@ def watch(
         selectors(weights, "weights"),
         selectors(grads, "grads"),
         None if activations is None else selectors(activations, "activations"),
-        *(bool(updates), prefix and f"{prefix}/", chosen_kinds(checks), on_finding, bool(group)),
+        bool(updates),
+        prefix and f"{prefix}/",
+        chosen_kinds(checks),
+        on_finding,
+        merges=bool(group),
     )
     index = ModelIndex(model)
     selection.pick_parameters(tree := index.tree(), options.weights, "weights")

@@ -73,9 +73,8 @@ class ModelIndex:
         self.place_of: dict[str, int] = {}
         self.all_ids: dict[int, bool] = {}  # Lazy ones too, each with whether it is trained.
         self.is_sharded = self.has_lazy = self.has_partial_grads = False
-        self.shards: dict[
-            str, Shard
-        ] = {}  # Under FSDP1 and ZeRO, `weights` and `grads` give these.
+        # Under FSDP1 and ZeRO, `weights` and `grads` give these.
+        self.shards: dict[str, Shard] = {}
         self.splits: dict[str, Split] = {}  # For all of which other ranks have a part.
         self.behind: dict[int, list[str]] = {}  # By the id of what FSDP1 trains in their place.
         self.merging: Collection[int] = ()  # The ranks that merge their histograms with this one.

@@ -28,7 +28,7 @@ def read(path):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         run = fastev.read(path)["."]
-    assert {each.filename for each in caught} <= {"fastev"}
+    assert all(str(each.message).startswith("fastev: ") for each in caught)
     return run, [str(each.message) for each in caught]
 
 

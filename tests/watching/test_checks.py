@@ -226,7 +226,7 @@ def test_a_slow_device_is_not_waited_for_and_the_step_is_still_right(writer, rec
     assert len(said(recwarn)) == 1
     waits = {"aten::_local_scalar_dense", "aten::nonzero", "aten::is_nonzero"}
     used = {event.name for event in profile.events() if not event.cpu_parent}
-    assert "aten::linalg_vector_norm" in used
+    assert "aten::_foreach_norm" in used
     assert not used & {"aten::item", *waits}
 
 

@@ -176,6 +176,7 @@ class Optimizers:
                 self._index.refresh()
             call.update = update = update or self._update(call.followed.optimizer())
             self._steps.advance("ready", self._with_gradients(update))
+            update.grads = ()  # No hook would free them if the step raised.
 
     def _after(self, followed: Followed, optimizer: Optimizer, *_: object) -> None:
         if self.followed.get(optimizer) is not followed:
@@ -186,7 +187,7 @@ class Optimizers:
                     self._ready(call)
                     assert call.update
                     self._steps.advance("done", call.update)
-                    call.update.weights = call.update.grads = ()  # A closure may be kept.
+                    call.update.weights = ()  # A closure may be kept.
                     self.end() if self._steps.is_complete() else self._moved(waiting=True)
                 del self._open[depth:]
                 return

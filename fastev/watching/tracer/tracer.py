@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ from fastev.watching.tracer.optimizers import Optimizers
 from fastev.watching.tracer.steps import Steps
 
 CAPTURED = "a CUDA graph has captured the step, and its replays run no Python"
+
+_stopped: weakref.WeakSet[Tracer] = weakref.WeakSet()
 
 
 class Relayed(BaseException):
@@ -78,15 +81,18 @@ class Tracer:
         self.steps.provisional = False
 
     def stop(self, everywhere: bool = True) -> None:
-        """This may be repeated. Unless `everywhere`, it leaves what torch may be going through."""
+        """This may be repeated. Unless `everywhere`, what torch may be going through is left for
+        the next one that stops."""
         self.stopped = True
         self.stand_down()
-        if everywhere:
-            self.discovery.stop()
-            self.optimizers.remove()
-            self.engines.stop()
-            for patch, listener in self._patches:
+        _stopped.add(self)
+        for tracer in list(_stopped) if everywhere else ():
+            tracer.discovery.stop()
+            tracer.optimizers.remove()
+            tracer.engines.stop()
+            for patch, listener in tracer._patches:
                 patch.stop(listener)
+            _stopped.discard(tracer)
 
     def stand_down(self, end_step: bool = False) -> None:
         """Leave the model without hooks, until the next step."""
