@@ -72,8 +72,15 @@ class Session(Subscriber):
         elif outlet:
             new_collector = functools.partial(LocalCollector, boundary, outlet)
         self.histograms = Histograms(
-            *(options, index, schedule, new_collector, outlet, self._conflicts),
-            *(self.omissions, boundary, tracer.forward.doubt),
+            options,
+            index,
+            schedule,
+            new_collector,
+            outlet,
+            self._conflicts,
+            self.omissions,
+            boundary,
+            doubt=tracer.forward.doubt,
         )
         self._runner = Runner(options.kinds)
         self.announcer = Announcer(self._runner, outlet, options.prefix[:-1], ranks.own_rank())
