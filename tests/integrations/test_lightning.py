@@ -109,7 +109,8 @@ def test_watch_logs_what_the_optimizer_uses_and_no_validation(tmp_path):
     assert steps(logger.log_dir, "loss") == list(range(6))
     for index, kind in enumerate(["weights", "grads"]):
         logged = [(step, h.min, h.max) for step, h in found[f"{kind}/net.0.weight"]]
-        assert logged == [(step, *seen[step][index].aminmax()) for step in (0, 2, 4)]
+        final = [(6, *module.net[0].weight.aminmax())] * (kind == "weights")
+        assert logged == [*((step, *seen[step][index].aminmax()) for step in (0, 2, 4)), *final]
     assert [(step, h.num) for step, h in found["activations/net.1"]] == [(0, 24), (2, 24), (4, 24)]
     assert not any(part._forward_hooks for part in module.modules())
 
@@ -123,8 +124,13 @@ def test_resuming_continues_the_curves_of_an_unbroken_run(tmp_path):
     train("unbroken", 3)
     train("resumed", 3, train("resumed", 1))
     assert steps(tmp_path / "resumed", "activations/net.1") == [0, 3, 6, 9]
-    charts = {"custom_scalars__config__": None}  # Each watcher writes their layout.
-    assert values(tmp_path / "resumed") | charts == values(tmp_path / "unbroken") | charts
+    resumed, unbroken = values(tmp_path / "resumed"), values(tmp_path / "unbroken")
+    for tag in resumed:  # Each watcher writes the charts' layout, its coverage and final weights.
+        if tag in ("custom_scalars__config__", "health/coverage"):
+            resumed[tag] = unbroken[tag]
+        elif "weights/" in tag:
+            assert resumed[tag].pop(2)[0] == 4
+    assert resumed == unbroken
 
 
 def test_purge_step_hides_what_was_logged_after_the_checkpoint(tmp_path):
@@ -151,7 +157,7 @@ def test_a_module_that_updates_itself_without_an_optimizer(tmp_path):
     logger = TensorBoardLogger(tmp_path)
     fit(ByHand(), logger, Watch(every=4))
     points = histograms(logger.log_dir)["weights/net.2.bias"]
-    assert [(step, histogram.sum) for step, histogram in points] == [(0, 0), (4, 1)]
+    assert [(step, histogram.sum) for step, histogram in points] == [(0, 0), (4, 1), (8, 1)]
     assert steps(logger.log_dir, "activations/net.1") == [0, 4]
 
 
@@ -187,7 +193,8 @@ def test_watch_follows_optimizers_that_are_set_up_again(tmp_path, every):
     watched = histograms(logger.log_dir)
     assert {tag.partition("/")[0] for tag in watched} == {"weights", "grads", "activations"}
     for tag in watched:
-        assert steps(logger.log_dir, tag) == list(range(0, trainer.global_step, every))
+        final = [trainer.global_step] * tag.startswith("weights/")
+        assert steps(logger.log_dir, tag) == [*range(0, trainer.global_step, every), *final]
 
 
 def test_stop_on_ends_training_at_the_finding(tmp_path):
@@ -226,7 +233,7 @@ def test_watch_takes_a_stock_logger_whose_writer_is_ours(tmp_path, monkeypatch):
     monkeypatch.setattr("torch.utils.tensorboard.SummaryWriter", fastev.SummaryWriter)
     logger = StockLogger(tmp_path)
     fit(Module(), logger, Watch(every=4))
-    assert steps(logger.log_dir, "weights/net.0.bias") == [0, 4]
+    assert steps(logger.log_dir, "weights/net.0.bias") == [0, 4, 8]
     assert hparams(logger.log_dir)[0]["lr"] == 0.1
 
 
@@ -238,7 +245,8 @@ def test_two_process_ddp(tmp_path):
     assert steps(run, "loss") == [0, 1, 2, 3]
     found = histograms(run)
     sizes = {tag: [(step, h.num) for step, h in points] for tag, points in found.items()}
-    assert sizes["activations/net.1"] == sizes["all/weights/net.0.weight"] == [(0, 12), (2, 12)]
+    assert sizes["activations/net.1"] == [(0, 12), (2, 12)]
+    assert sizes["all/weights/net.0.weight"] == [(0, 12), (2, 12), (4, 12)]
     assert sizes["all/activations/net.1"] == [(0, 24), (2, 24)]
     order = list(torch.utils.data.DistributedSampler(DATA, 1, 0, shuffle=True))
     module = Module()

@@ -5,7 +5,15 @@ import torch
 from torch import nn
 
 import fastev
-from tests.watching.models import assert_holds, batch, logged, mlp, names, said, steps
+from tests.watching.models import (
+    assert_holds,
+    batch,
+    logged,
+    mlp,
+    names,
+    said,
+    steps_but_final,
+)
 
 
 def layers():
@@ -95,5 +103,5 @@ def test_the_wrappers_of_pytorch_optimizer(tmp_path, name, auto):
             else:
                 optimizer.step()
             optimizer.zero_grad()
-    assert list(steps(tmp_path).values()) == [[0, 2, 4]] * 15
+    assert list(steps_but_final(tmp_path).values()) == [[0, 2, 4]] * 15
     assert_holds(logged(tmp_path)["weights/0.weight", 0], twin[0].weight)

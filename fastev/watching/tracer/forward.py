@@ -163,7 +163,7 @@ class Forward:
             self._recover(error)
 
     def _begin(self, info: ModuleInfo, module: nn.Module, args: Any) -> None:
-        self._thread.current = None
+        earlier, self._thread.current = self._thread.current, None
         visible = self._begins()
         self.hooks.renew()
         root = self._index.root()
@@ -181,6 +181,8 @@ class Forward:
             if mark:
                 mark.passes[self] = forward
         assert forward
+        if earlier and earlier is not forward and earlier.outermost:
+            earlier.outermost = -1  # It never returned, though its module may be running again.
         forward.training |= training
         forward.outermost, forward.hidden = id(module), not visible
         self._thread.current = forward
