@@ -90,6 +90,7 @@ class Scout:
         with self._lock, self._boundary.logging(f"the model of {type(optimizer).__name__}"):
             self._optimizers[optimizer] = 0
             if any(key not in self._sought for key in self._held_by(optimizer)):
+                self._backwards = 0  # The first passes of its model are all looked at.
                 self._search(lambda model: False)
 
     def _tripped(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:

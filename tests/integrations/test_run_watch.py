@@ -10,7 +10,8 @@ from tests.integrations.programs import launch, runs_under, torchrun, written_by
 from tests.readers import ROOT, histograms, scalars, values
 
 SCRIPT = ROOT / "tests/integrations/scripts/unaware.py"
-PROGRAMS = ["plain", "gan", "encoder", "compiled", "sb3", "lightning", "trainer", "by_hand"]
+# An update by hand is looked for only in a program that has made no optimizer, so it is first.
+PROGRAMS = ["by_hand", "plain", "gan", "encoder", "compiled", "sb3", "lightning", "trainer"]
 PROGRAMS += ["compiled_function", "trainer_resumed", "lightning_gan", "broken"]
 WATCH = ["-m", "fastev", "run", "--watch", "--every", "2"]
 

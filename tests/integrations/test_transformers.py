@@ -50,6 +50,7 @@ def test_steps_and_norms_are_the_trainers_through_accumulation_and_evaluation(tm
     logged = (1, 2, 4, 6)
     assert dict(found["health/grad_norm"]) == pytest.approx(dict.fromkeys(logged, 0.01), rel=1e-4)
     sums = {step: one.sum for step, one in counted[f"weights/{WEIGHT}"]}
+    assert sums.pop(7) == pytest.approx(model.get_parameter(WEIGHT).double().sum().item())
     assert sums == pytest.approx({step: before[step] for step in logged})
     sizes = {step: one.num for step, one in counted["activations/transformer.h.0"]}
     assert sizes == dict.fromkeys(logged, 2 * 4 * 8 * 8)
@@ -116,7 +117,7 @@ def test_training_again_after_an_exception(tmp_path):
 
 
 def test_stop_on_names_a_kind_that_could_never_stop_it():
-    with pytest.raises(ValueError, match="stop_on: 'nan' is none of nonfinite, "):
+    with pytest.raises(ValueError, match="stop_on: 'nan' is none of attention, "):
         Watch(stop_on="nan")
     with pytest.raises(ValueError, match="stop_on has 'spike', which checks= leaves out"):
         Watch(stop_on="spike", checks=["nonfinite"])

@@ -121,7 +121,10 @@ def test_findings_have_their_true_steps_and_are_purged_by_them(tmp_path):
     purge = Event(wall_time=1, step=15, session_log={"status": "START"})
     save(tmp_path, [stored("", 9, 9), stored("g/", 3, 20), stored("", 15, 21), purge])
     found = fastev.read(tmp_path, tags="loss", overlaps="replace")["."].findings
-    assert found == [fastev.Finding("spike", step, ("fc",), "high") for step in (9, 3)]
+    assert found == [
+        fastev.Finding("spike", 9, ("fc",), "high"),
+        fastev.Finding("spike", 3, ("fc",), "high", prefix="g"),
+    ]
 
 
 def test_the_frame_is_tbparses(logs):

@@ -166,7 +166,8 @@ def test_each_entry_of_the_config_is_parsed_once(tmp_path, monkeypatch, between)
 @pytest.mark.parametrize(("bound", "count"), [(8 << 20, 1), (8 << 20, 2), (2 << 20, 1)])
 def test_large_embeddings_stay_within_the_bound(tmp_path, bound, count):
     scale = 1 if FULL_SWEEP else 2  # Each number is formatted under tracemalloc, which is slow.
-    mat, bound = np.empty((2500 // scale, 512), np.float32), bound // scale
+    mat = np.empty((2500 // scale, 512), np.float32)
+    bound = max(bound // scale, 2 << 20)  # Formatting takes about 1 MB whatever the size.
     with fastev.SummaryWriter(tmp_path, max_pending_bytes=bound) as writer:
         writer.add_embedding([[0]], tag="warm")
         tracemalloc.start()

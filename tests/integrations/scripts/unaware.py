@@ -193,12 +193,13 @@ def digest(models):
 
 
 if __name__ == "__main__":
-    digests = {}
+    digests, models = {}, {}  # The models live to the end, as they would in a script each.
     for name in sys.argv[1:]:
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(0)
         os.makedirs(name, exist_ok=True)
         with contextlib.chdir(name):
-            digests[name] = digest(globals()[name]())
+            models[name] = globals()[name]()
+            digests[name] = digest(models[name])
     if os.environ.get("RANK", "0") == "0":
         Path("digests.json").write_text(json.dumps(digests))
