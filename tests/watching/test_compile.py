@@ -101,8 +101,7 @@ def test_explicit_activations_leave_other_steps_compiled(writer, run, backend, w
         assert len([one for one in said if "fastev" in str(one.message)]) == 1
         assert (len(backend.graphs), backend.runs) == (1, 8)
         assert steps(run)["grads/body.0.weight"] == [0, 3, 6]
-        eager_root = (way, order) == ("regional", "after watch")  # Its first pass is seen.
-        assert names(run, "activations") == ({"output"} if eager_root else set())
+        assert names(run, "activations") == set()
         return
     watched_training(writer, backend, way, order, activations=True)
     assert (len(backend.graphs), backend.runs) == (1, 5)
