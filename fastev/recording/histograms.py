@@ -7,7 +7,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -173,7 +173,7 @@ def _job(recorder: Recorder, key: Any, source: Histogram | HostValues, request: 
             return Job(str(key), build, stamp, "", nbytes, buffer, prepare=prepare)
         source = host_histogram(source, bins, zoom)
     if as_is:
-        counted = _CountedAsIs(recorder, key, source)
+        counted = _AsIs(recorder, key, source)
         return Job(key, counted, stamp, nbytes=source.counts.nbytes, batch=_encode_counted)
     finish = functools.partial(then, [(key, source)])
     return Job(str(key), finish, stamp, nbytes=source.counts.nbytes)
@@ -209,25 +209,30 @@ def _job_as_is(recorder: Recorder, tag: str, data: Array, stamp: tuple[int, floa
     return Job(tag, build, stamp, "", data.nbytes, batch=_encode_together)
 
 
+_Source = TypeVar("_Source", Array, Histogram)
+
+
 @dataclasses.dataclass(slots=True)
-class _AsIs:
-    """A job's `build` for a small array, which a batch takes to its summary with no `Histogram`."""
+class _AsIs(Generic[_Source]):
+    """A job's `build` for a small array or a histogram, which a batch encodes along with others."""
 
     recorder: Recorder
     tag: str
-    flat: Array
+    source: _Source
     summary: bytes = b""
 
     def __call__(self) -> Iterable[Output]:
         if self.summary and self.tag not in self.recorder.nonfinite_tags:
             return (self.summary,)
-        [histogram] = count_together([HostValues(self.flat)])
+        if isinstance(self.source, Histogram):
+            return summaries(self.recorder, [(self.tag, self.source)])
+        [histogram] = count_together([HostValues(self.source)])
         return summaries(self.recorder, [(self.tag, histogram)])
 
 
-def _encode_together(small: list[_AsIs]) -> None:
+def _encode_together(small: list[_AsIs[Array]]) -> None:
     """Those with a value that is huge or not finite are left to their `build`."""
-    for places, sizes, (slots, statistics) in tally_together([one.flat for one in small]):
+    for places, sizes, (slots, statistics) in tally_together([one.source for one in small]):
         counts, others = split_slots(slots)
         usual: Any = (abs(statistics[:, :2]) < BOUNDED).all(1) & ~others[:, 1:].any(1)
         numbers = np.column_stack([statistics[:, :2], sizes, statistics[:, 2:]])
@@ -239,24 +244,9 @@ def _encode_together(small: list[_AsIs]) -> None:
             one.summary = summary
 
 
-@dataclasses.dataclass(slots=True)
-class _CountedAsIs:
-    """A job's `build` for a histogram that a batch encodes along with others."""
-
-    recorder: Recorder
-    tag: str
-    histogram: Histogram
-    summary: bytes = b""
-
-    def __call__(self) -> Iterable[Output]:
-        if self.summary and self.tag not in self.recorder.nonfinite_tags:
-            return (self.summary,)
-        return summaries(self.recorder, [(self.tag, self.histogram)])
-
-
-def _encode_counted(counted: list[_CountedAsIs]) -> None:
+def _encode_counted(counted: list[_AsIs[Histogram]]) -> None:
     """Those that are empty or have a value that is not finite are left to their `build`."""
-    usual = [x for x in counted if x.histogram.num and not x.histogram.nans + x.histogram.infs]
-    encoded = histogram_summaries([(one.tag, one.histogram) for one in usual])
+    usual = [x for x in counted if x.source.num and not x.source.nans + x.source.infs]
+    encoded = histogram_summaries([(one.tag, one.source) for one in usual])
     for one, summary in zip(usual, encoded, strict=True):
         one.summary = summary
